@@ -1,0 +1,1 @@
+"""Ebbtide: delivers agent tasks, and sleeps and recycles idle VMs."""

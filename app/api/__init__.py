@@ -1,0 +1,1 @@
+"""HTTP only: routes, credentials and pages. No SQL."""

@@ -1,0 +1,1 @@
+"""The `ebbtide` command: talks to the API and launches processes."""

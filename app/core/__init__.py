@@ -1,0 +1,1 @@
+"""What every feature stands on: settings, stores, and the one pass."""

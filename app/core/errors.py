@@ -1,0 +1,49 @@
+"""Refusals that a caller can act on. Each message names the cause and, where there is one, the fix."""
+
+from typing import ClassVar
+
+
+class Refusal(Exception):
+    """Becomes a problem document in the API and one line in the CLI, never a traceback."""
+
+    status: ClassVar[int] = 400
+
+    def __init__(self, message: str, **facts: object) -> None:
+        super().__init__(message)
+        self.facts = facts
+
+
+class Unauthenticated(Refusal):
+    status = 401
+
+
+class Forbidden(Refusal):
+    status = 403
+
+
+class NotFound(Refusal):
+    status = 404
+
+
+class Conflict(Refusal):
+    status = 409
+
+
+class Gone(Refusal):
+    status = 410
+
+
+class TooLarge(Refusal):
+    status = 413
+
+
+class Invalid(Refusal):
+    status = 422
+
+
+class RemoteFailure(Refusal):
+    status = 502
+
+
+class Unavailable(Refusal):
+    status = 503

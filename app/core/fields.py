@@ -1,0 +1,165 @@
+"""The vocabulary of everything that users send: names, durations, times, URLs and secrets."""
+
+import re
+from datetime import UTC, datetime, timedelta
+from typing import Annotated, Any, Self
+
+import orjson
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    HttpUrl,
+    PlainSerializer,
+    PlainValidator,
+    SerializationInfo,
+    TypeAdapter,
+    ValidationError,
+)
+
+from app.core.durations import FORMS, format_duration, parse_duration
+from app.core.errors import Invalid
+from app.guest.protocol import secret_key
+
+MASK = "********"
+REVEAL = {"reveal": True}
+MAX_JSON_DEPTH = 64
+MAX_LABELS = 64
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:@-]{0,199}")
+_TIME = re.compile(r"\d{4}-\d\d-\d\d[Tt ]\d\d:\d\d:\d\d(\.\d+)?([Zz]|[+-]\d\d:\d\d)")
+_HTTP_URL = TypeAdapter(HttpUrl)
+
+
+class Model(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+    @classmethod
+    def parse(cls, data: object) -> Self:
+        try:
+            return cls.model_validate(data)
+        except ValidationError as error:
+            raise Invalid(describe(error.errors())) from None
+
+    def stored(self) -> dict[str, Any]:
+        """With its secrets, which every other dump masks."""
+        return self.model_dump(mode="json", context=REVEAL)
+
+
+def describe(errors: Any) -> str:
+    """One line for Pydantic's errors. It leaves out the input, which may be a secret."""
+
+    def line(error: Any) -> str:
+        where = ".".join(str(part) for part in error["loc"] if part not in ("body", "query"))
+        why = error["msg"].removeprefix("Value error, ")
+        if error["type"] == "extra_forbidden":
+            why = "unknown field; check its spelling or remove it"
+        return f"{where}: {why}" if where else str(why)
+
+    return "; ".join(line(error) for error in errors[:5])
+
+
+def check_name(name: str) -> str:
+    if not _NAME.fullmatch(name):
+        raise ValueError(
+            f"{name[:60]!r} is not a valid name: use up to 200 letters, digits and . _ : @ -, "
+            "starting with a letter or digit"
+        )
+    return name
+
+
+def check_text(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("text cannot hold a NUL character; remove it or use base64")
+    text.encode()  # Refuses half a surrogate pair.
+    return text
+
+
+def storable(text: str, limit: int = 500) -> str:
+    """Text from a remote service, which we cannot refuse, made fit for PostgreSQL."""
+    return text[:limit].replace("\0", "\ufffd").encode(errors="replace").decode()
+
+
+def check_json(value: Any, depth: int = MAX_JSON_DEPTH) -> Any:
+    if isinstance(value, str):
+        check_text(value)
+    elif isinstance(value, dict | list):
+        if depth == 0:
+            raise ValueError(f"JSON may be nested at most {MAX_JSON_DEPTH} deep")
+        for child in (*value, *value.values()) if isinstance(value, dict) else value:
+            check_json(child, depth - 1)
+    return value
+
+
+def json_within(limit: int) -> AfterValidator:
+    def check(value: Any) -> Any:
+        if len(orjson.dumps(check_json(value))) > limit:
+            raise ValueError(f"is over the limit of {limit:,} bytes as JSON")
+        return value
+
+    return AfterValidator(check)
+
+
+def _duration(value: object) -> timedelta:
+    return value if isinstance(value, timedelta) else parse_duration(value)
+
+
+def _timer(value: object) -> timedelta | None:
+    if isinstance(value, timedelta):
+        return value
+    return None if value == "off" else parse_duration(value, f"{FORMS}, or off")
+
+
+def _moment(value: object) -> datetime:
+    if isinstance(value, str) and _TIME.fullmatch(value):
+        value = datetime.fromisoformat(value.upper())
+    if not isinstance(value, datetime) or value.tzinfo is None or not 1970 <= value.year < 3000:
+        raise ValueError(
+            f"{str(value)[:60]!r} is not an RFC 3339 time with an offset: "
+            "write it like 2030-01-31T18:00:00Z or 2030-01-31T19:00:00+01:00"
+        )
+    return value.astimezone(UTC)
+
+
+def _url(url: str) -> str:
+    try:
+        parsed = _HTTP_URL.validate_python(check_text(url))
+    except ValidationError:
+        raise ValueError("must be an http:// or https:// URL") from None
+    if parsed.password:
+        raise ValueError("must not hold a password, since URLs are shown and logged")
+    return url
+
+
+def _signing_secret(secret: str) -> str:
+    secret_key(secret)
+    return secret
+
+
+def _mask(secret: object, info: SerializationInfo) -> object:
+    return secret if info.context == REVEAL else MASK
+
+
+Name = Annotated[str, AfterValidator(check_name)]
+Text = Annotated[str, AfterValidator(check_text)]
+Line = Annotated[str, Field(min_length=1, max_length=1000), AfterValidator(check_text)]
+Labels = Annotated[
+    dict[Line, Annotated[str, Field(max_length=1000), AfterValidator(check_text)]],
+    Field(max_length=MAX_LABELS),
+]
+Url = Annotated[str, AfterValidator(_url)]
+Secret = Annotated[Text, Field(repr=False), PlainSerializer(_mask, return_type=str)]
+SigningSecret = Annotated[Secret, AfterValidator(_signing_secret)]
+Moment = Annotated[datetime, PlainValidator(_moment, json_schema_input_type=datetime)]
+Duration = Annotated[
+    timedelta,
+    PlainValidator(_duration, json_schema_input_type=str),
+    PlainSerializer(format_duration),
+]
+Timer = Annotated[
+    timedelta | None,
+    PlainValidator(_timer, json_schema_input_type=str),
+    PlainSerializer(lambda span: format_duration(span) if span else "off", return_type=str),
+]
+"""A duration, or `off` (None)."""

@@ -1,0 +1,94 @@
+"""Outbound HTTP: one attempt, no redirects, bounded in time and size."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import orjson
+from pyreqwest.client import ClientBuilder
+from pyreqwest.exceptions import (
+    BuilderError,
+    ConnectError,
+    ConnectTimeoutError,
+    DetailedPyreqwestError,
+)
+
+from app.core.fields import storable
+
+MAX_ANSWER_BYTES = 8 * 2**20
+
+
+class HttpError(Exception):
+    """No usable answer came back."""
+
+    def __init__(self, message: str, *, may_have_arrived: bool = True) -> None:
+        super().__init__(message)
+        self.may_have_arrived = may_have_arrived
+
+
+@dataclass(slots=True)
+class Answer:
+    status: int
+    body: bytes
+    retry_after: str | None = None
+
+    @property
+    def ok(self) -> bool:
+        return 200 <= self.status < 300
+
+    def json(self) -> Any:
+        """The parsed body, or None if it is not JSON."""
+        try:
+            return orjson.loads(self.body) if self.body else None
+        except orjson.JSONDecodeError:
+            return None
+
+    def __str__(self) -> str:
+        excerpt = " ".join(self.body[:300].decode(errors="replace").split())
+        return storable(f"HTTP {self.status}: {excerpt}" if excerpt else f"HTTP {self.status}")
+
+
+class Http:
+    """Must be made after a fork: the client runs threads of its own."""
+
+    def __init__(self, timeout: timedelta) -> None:
+        self._client = (
+            ClientBuilder()
+            .timeout(timeout)
+            .follow_redirects(False)
+            .pool_idle_timeout(timedelta(seconds=4))  # Under the 5 s at which many servers hang up.
+            .user_agent("ebbtide")
+            .default_headers({"content-type": "application/json"})
+            .build()
+        )
+
+    async def request(
+        self, method: str, url: str, *, headers: Mapping[str, str] | None = None, body: bytes = b""
+    ) -> Answer:
+        try:
+            request = self._client.request(method, url).headers(headers or {})
+            if body or method == "POST":
+                request = request.body_bytes(body)
+            async with request.build_streamed() as response:
+                content = b""
+                if response.get_header("content-length") != "0" and response.status != 204:
+                    content = bytes(await response.body_reader().read(MAX_ANSWER_BYTES + 1) or b"")
+                answer = Answer(response.status, content, response.get_header("retry-after"))
+        except DetailedPyreqwestError as error:
+            unsent = isinstance(error, ConnectError | ConnectTimeoutError | BuilderError)
+            raise HttpError(_cause(error), may_have_arrived=not unsent) from None
+        if len(content) > MAX_ANSWER_BYTES:
+            raise HttpError(f"the answer is over the limit of {MAX_ANSWER_BYTES // 2**20} MiB")
+        return answer
+
+    async def close(self) -> None:
+        await self._client.close()
+
+
+def _cause(error: DetailedPyreqwestError) -> str:
+    """The innermost cause, which unlike the outer ones never quotes the URL."""
+    if isinstance(error, TimeoutError):
+        return "timed out"
+    causes = error.details.get("causes") or [{"message": error.message}]
+    return storable(causes[-1]["message"].partition(" (os error")[0].lower())

@@ -1,0 +1,1 @@
+"""When VMs sleep and end."""

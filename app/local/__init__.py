@@ -1,0 +1,1 @@
+"""Everything on one machine: embedded servers, a supervisor and the demo."""

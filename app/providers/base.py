@@ -1,0 +1,123 @@
+"""What Ebbtide asks of a place where VMs run. A provider knows nothing of the database.
+
+Every method makes one attempt, ends within the timeout that the provider was given, and raises
+`ProviderError` when it cannot say for certain what happened.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import timedelta
+from enum import StrEnum
+from typing import ClassVar, Generic, Literal, TypeVar
+
+from pydantic import Field
+
+from app.core.fields import Labels, Model, Name
+from app.core.http import Http
+
+Mode = Literal["observe", "sleep", "enforce"]
+
+
+class ProviderError(Exception):
+    """The call failed, or its outcome is unknown. The message is shown to operators."""
+
+
+class Unsupported(ProviderError):
+    """This provider, or this machine, cannot do that, and asking again will not help."""
+
+
+class Power(StrEnum):
+    RUNNING = "running"
+    SLEEPING = "sleeping"
+    CHANGING = "changing"
+    """Starting, stopping, or not known yet: look again."""
+    DELETING = "deleting"
+
+
+class Deletion(StrEnum):
+    DONE = "done"
+    ACCEPTED = "accepted"
+    """Under way. It counts once `look` finds nothing."""
+    ALREADY_GONE = "already_gone"
+
+
+@dataclass(frozen=True, slots=True)
+class Handle:
+    """A registered VM, as its provider needs to know it."""
+
+    id: str
+    ref: str
+    uid: str | None = None
+    """The unique id seen first. A machine under this `ref` with another one is not this VM."""
+    labels: Mapping[str, str] = field(default_factory=dict)
+    age: timedelta = timedelta.max
+    """How long ago it was registered."""
+
+
+@dataclass(frozen=True, slots=True)
+class Machine:
+    """What a provider says that it has."""
+
+    ref: str
+    power: Power
+    uid: str | None = None
+    labels: Mapping[str, str] = field(default_factory=dict)
+
+
+class Adoption(Model):
+    labels: Labels = Field(min_length=1)
+    """Machines that carry all of these are registered. An empty selector is refused."""
+    policy: Name = "default"
+
+
+class ProviderSpec(Model):
+    """The settings that every kind has. A kind subclasses this to add its own."""
+
+    kind: str
+    mode: Mode
+    """`observe` only records, `sleep` never deletes automatically, `enforce` does both."""
+    adopt: Adoption | None = None
+
+
+Spec = TypeVar("Spec", bound=ProviderSpec)
+
+
+class Provider(ABC, Generic[Spec]):
+    spec_type: ClassVar[type[ProviderSpec]]
+    has_uids: ClassVar[bool] = False
+    can_list: ClassVar[bool] = True
+    can_snapshot: ClassVar[bool] = False
+
+    def __init__(self, spec: Spec, http: Http, timeout: timedelta) -> None:
+        """Does no I/O."""
+        self.spec = spec
+        self.http = http
+        self.timeout = timeout
+
+    @abstractmethod
+    async def check_health(self) -> None:
+        """Returns only if the real service is answering. "Gone" is believed only after this."""
+
+    @abstractmethod
+    async def look(self, vm: Handle) -> Machine | None:
+        """None if the VM is gone."""
+
+    @abstractmethod
+    async def sleep(self, vm: Handle) -> Power:
+        """SLEEPING, or CHANGING if only begun. Harmless on a VM that is asleep."""
+
+    @abstractmethod
+    async def wake(self, vm: Handle) -> Power:
+        """RUNNING, or CHANGING if only begun. Harmless on a VM that is running."""
+
+    @abstractmethod
+    async def delete(self, vm: Handle) -> Deletion: ...
+
+    async def list_machines(self) -> list[Machine]:
+        """Every machine, or an error: never part of them. The timeout applies to each page."""
+        raise Unsupported(f"a {self.spec.kind} provider cannot list its machines")
+
+    async def snapshot(self, vm: Handle) -> str | None:
+        """The name of a finished copy, or None while it is being made. Safe to repeat."""
+        raise Unsupported(f"a {self.spec.kind} provider cannot take snapshots")

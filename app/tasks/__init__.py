@@ -1,0 +1,1 @@
+"""Accepted work reaches its executor, or ends with a reason."""
