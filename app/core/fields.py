@@ -46,6 +46,9 @@ class Model(BaseModel):
         """With its secrets, which every other dump masks."""
         return self.model_dump(mode="json", context=REVEAL)
 
+    def __repr_args__(self) -> Any:
+        return self.model_dump(mode="json").items()
+
 
 def describe(errors: Any) -> str:
     """One line for Pydantic's errors. It leaves out the input, which may be a secret."""
@@ -149,7 +152,7 @@ Labels = Annotated[
     Field(max_length=MAX_LABELS),
 ]
 Url = Annotated[str, AfterValidator(_url)]
-Secret = Annotated[Text, Field(repr=False), PlainSerializer(_mask, return_type=str)]
+Secret = Annotated[Text, PlainSerializer(_mask, return_type=str)]
 SigningSecret = Annotated[Secret, AfterValidator(_signing_secret)]
 Moment = Annotated[datetime, PlainValidator(_moment, json_schema_input_type=datetime)]
 Duration = Annotated[
