@@ -73,7 +73,7 @@ class Http:
             async with request.build_streamed() as response:
                 content = b""
                 if response.get_header("content-length") != "0" and response.status != 204:
-                    content = bytes(await response.body_reader().read(MAX_ANSWER_BYTES + 1) or b"")
+                    content = bytes(await response.body_reader.read(MAX_ANSWER_BYTES + 1) or b"")
                 answer = Answer(response.status, content, response.get_header("retry-after"))
         except DetailedPyreqwestError as error:
             unsent = isinstance(error, ConnectError | ConnectTimeoutError | BuilderError)
