@@ -54,6 +54,10 @@ class Handle:
     age: timedelta = timedelta.max
     """How long ago it was registered."""
 
+    def own(self, machine: "Machine") -> "Machine | None":
+        """The machine found under `ref`, unless it is a namesake."""
+        return machine if self.uid in (None, machine.uid) else None
+
 
 @dataclass(frozen=True, slots=True)
 class Machine:

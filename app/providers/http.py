@@ -1,0 +1,139 @@
+"""Any backend that answers six small routes, which docs/reference/providers.md describes.
+
+Once a VM's uid is pinned, every change is preceded by a look and carries the uid, so a backend
+that checks it closes the last gap, and one that ignores it is still not asked about a namesake.
+"""
+
+import re
+from typing import TypeVar
+from urllib.parse import quote
+
+from pydantic import BaseModel, Field, ValidationError, field_validator
+
+from app.core.fields import Line, describe
+from app.core.http import Answer
+from app.providers.base import Deletion, Handle, Machine, Power, ProviderError, Unsupported
+from app.providers.rest import RestProvider, RestSpec
+
+MAX_PAGES = 10_000
+POWER = {"running": Power.RUNNING, "sleeping": Power.SLEEPING, "deleting": Power.DELETING}
+
+Shape = TypeVar("Shape", bound=BaseModel)
+
+
+class HttpSpec(RestSpec):
+    gone_pattern: Line = "environment not found:"
+    """A regular expression. An answer that holds a match means that the VM is gone."""
+
+    @field_validator("gone_pattern")
+    @classmethod
+    def _is_selective(cls, pattern: str) -> str:
+        try:
+            if re.search(pattern, "") is None:
+                return pattern
+        except re.error as error:
+            raise ValueError(f"is not a regular expression: {error}") from None
+        raise ValueError("matches an empty answer; give the words that mean a VM is gone")
+
+
+class Entry(BaseModel, coerce_numbers_to_str=True):
+    id: str = Field(min_length=1)
+    state: str
+    uid: str | None = None
+    labels: dict[str, str] | None = None
+
+    def machine(self) -> Machine:
+        power = POWER.get(self.state, Power.CHANGING)
+        return Machine(self.id, power, self.uid or None, self.labels or {})
+
+
+class Page(BaseModel, coerce_numbers_to_str=True):
+    vms: list[Entry]
+    next: str | None = None
+
+
+class HttpProvider(RestProvider[HttpSpec]):
+    spec_type = HttpSpec
+
+    async def check_health(self) -> None:
+        answer = await self.request("GET", "/health")
+        if not answer.ok:
+            raise ProviderError(f"GET /health: {answer}")
+
+    async def look(self, vm: Handle) -> Machine | None:
+        answer = await self.request("GET", _path(vm))
+        try:
+            machine = _parse(Entry, answer).machine()
+        except ProviderError:
+            if self._says_gone(answer):
+                return None
+            raise
+        if vm.uid and not machine.uid:
+            raise ProviderError(f"the answer has no uid, so it may not be about {vm.uid}")
+        return vm.own(machine)
+
+    async def sleep(self, vm: Handle) -> Power:
+        return await self._switch(vm, "sleep", Power.SLEEPING)
+
+    async def wake(self, vm: Handle) -> Power:
+        return await self._switch(vm, "wake", Power.RUNNING)
+
+    async def delete(self, vm: Handle) -> Deletion:
+        answer = await self._change(vm, "DELETE")
+        if answer is None:
+            return Deletion.ALREADY_GONE
+        if answer.status not in (200, 202, 204):
+            raise ProviderError(str(answer))
+        return Deletion.ACCEPTED if answer.status == 202 else Deletion.DONE
+
+    async def list_machines(self) -> list[Machine]:
+        machines: list[Machine] = []
+        cursors: set[str] = set()
+        query = None
+        while len(cursors) < MAX_PAGES:
+            page = _parse(Page, await self.request("GET", "/vms", query))
+            machines += (entry.machine() for entry in page.vms)
+            if not page.next:
+                return machines
+            if page.next in cursors:
+                raise ProviderError(f"the listing repeats the cursor {page.next[:60]!r}")
+            cursors.add(page.next)
+            query = {"cursor": page.next}
+        raise ProviderError(f"the listing goes on past {MAX_PAGES:,} pages")
+
+    async def _switch(self, vm: Handle, verb: str, goal: Power) -> Power:
+        answer = await self._change(vm, "POST", f"/{verb}")
+        if answer is None:
+            raise ProviderError(f"cannot {verb} {vm.ref}: the backend does not have it")
+        if not answer.ok:
+            raise (Unsupported if answer.status in (405, 501) else ProviderError)(str(answer))
+        return Power.CHANGING if answer.status == 202 else goal
+
+    async def _change(self, vm: Handle, method: str, suffix: str = "") -> Answer | None:
+        """None if the VM is gone."""
+        async with self.one_timeout():
+            if vm.uid and await self.look(vm) is None:
+                return None
+            query = {"uid": vm.uid} if vm.uid else None
+            answer = await self.request(method, _path(vm) + suffix, query)
+        return None if self._says_gone(answer) else answer
+
+    def _says_gone(self, answer: Answer) -> bool:
+        text = answer.body[:4096].decode(errors="replace")
+        return answer.status in (404, 410) or re.search(self.spec.gone_pattern, text) is not None
+
+
+def _path(vm: Handle) -> str:
+    # Quoting is not enough: clients and proxies resolve dot segments after decoding them.
+    if not vm.ref.strip("/") or {".", ".."} & set(re.split(r"[/\\]", vm.ref)):
+        raise Unsupported(f"the ref {vm.ref!r} cannot be part of a URL; register another")
+    return f"/vms/{quote(vm.ref, safe='')}"
+
+
+def _parse(shape: type[Shape], answer: Answer) -> Shape:
+    if not answer.ok:
+        raise ProviderError(str(answer))
+    try:
+        return shape.model_validate_json(answer.body)
+    except ValidationError as error:
+        raise ProviderError(f"the answer is malformed: {describe(error.errors())}") from None
