@@ -1,5 +1,6 @@
 """Commands that run a process or change the schema. Unlike the rest, none goes through the API."""
 
+import runpy
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -135,10 +136,10 @@ commands.add_typer(db, name="db", rich_help_panel=_SERVICES)
 def _celery(command: str, arguments: list[str]) -> None:
     from app.core.settings import load_settings
 
-    load_settings()  # A bad setting gets our one line, not Celery's traceback.
-    from app.celery import app
-
-    app.start([command, *arguments])
+    if "--help" not in arguments:
+        load_settings()  # A bad setting gets our one line, not Celery's traceback.
+    sys.argv = ["celery", "-A", "app", command, *arguments]
+    runpy.run_module("celery", run_name="__main__")
 
 
 def _guest(command: str) -> None:

@@ -42,6 +42,7 @@ class Child:
         self._stop_signal = stop_signal
         self._locks = locks  # Stay held until the group has ended.
         self._options = options
+        self._asked_to_stop = False
         self._tether: subprocess.Popen[bytes] | None = None
         self._process: subprocess.Popen[bytes] | None = None
 
@@ -60,6 +61,7 @@ class Child:
 
     def start(self) -> None:
         self.kill()
+        self._asked_to_stop = False
         stop = self._stop_signal.name.removeprefix("SIG")
         self._tether = _tether(_END_GROUP, stop, locks=self._locks)
         self.log.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -86,14 +88,17 @@ class Child:
                 self._process.wait(limit)
 
     def ask_to_stop(self) -> None:
-        if self._process:
+        if self._process and not self._asked_to_stop:  # A second signal would mean "at once".
+            self._asked_to_stop = True
             self._process.send_signal(self._stop_signal)
             self._process.send_signal(signal.SIGCONT)
 
     def stop(self, patience: float = 20) -> None:
-        self.ask_to_stop()
-        self.wait(patience)
-        self.kill()
+        try:
+            self.ask_to_stop()
+            self.wait(patience)
+        finally:
+            self.kill()
 
     def signal_group(self, number: signal.Signals) -> None:
         """Signals the child and what it forked, as SIGSTOP and SIGCONT need."""
@@ -127,6 +132,15 @@ class Child:
 def private(path: str, flags: int) -> int:
     """An opener for files that only their owner may read."""
     return os.open(path, flags, 0o600)
+
+
+def write_private(path: Path, text: str) -> None:
+    """Replaces the file whole, so that neither a reader nor a crash finds half of it."""
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8", dir=path.parent, delete=False) as draft:
+        draft.write(text)
+        draft.flush()
+        os.fsync(draft.fileno())
+    Path(draft.name).replace(path)
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ from typing import Any
 
 from app.core.errors import Unavailable
 from app.local.binaries import POSTGRES_MAJOR, binaries
-from app.local.child import Child, private
+from app.local.child import Child, write_private
 from app.local.ports import HOST, is_listening, require_free
 
 
@@ -44,9 +44,7 @@ class _Home:
         return self._hand_over(name)
 
     def file(self, name: str, text: str) -> Path:
-        (self.path / name).unlink(missing_ok=True)
-        with open(self.path / name, "x", opener=private) as file:
-            file.write(text)
+        write_private(self.path / name, text)
         return self._hand_over(name)
 
     def _hand_over(self, name: str) -> Path:
@@ -108,16 +106,16 @@ class Postgres(Server):
         }
         command: list[str | Path] = [self.programs / "postgres", "-D", home.as_seen / "postgres"]
         command += [f"--{name}={value}" for name, value in settings.items()]
-        # SIGTERM would wait for every client to leave.
-        options = home.options | {"stop_signal": signal.SIGINT, "locks": locks}
-        super().__init__("postgres", command, folder / "logs", **options)
+        stop = signal.SIGINT  # SIGTERM would wait for every client to leave.
+        logs = folder / "logs"
+        super().__init__("postgres", command, logs, stop_signal=stop, locks=locks, **home.options)
 
     def _prepare(self) -> None:
         if self.data.exists():
             return
         draft = self._home.path / "postgres.new"  # So that half a database is never started.
         shutil.rmtree(draft, ignore_errors=True)
-        command = [
+        command: list[str | Path] = [
             self.programs / "initdb",
             f"--pgdata={self._home.folder(draft.name)}",
             f"--pwfile={self._home.file('password', self._password)}",
@@ -137,7 +135,7 @@ class Postgres(Server):
         draft.rename(self.data)
 
     def _ready(self) -> bool:
-        check = [self.programs / "pg_isready", "-q", "-h", HOST, "-p", str(self.port)]
+        check = [str(self.programs / "pg_isready"), "-q", "-h", HOST, "-p", str(self.port)]
         return super()._ready() and not subprocess.call([*check, "-U", "ebbtide"], env={})
 
 
@@ -156,7 +154,7 @@ class Valkey(Server):
         self.url = f"redis://:{password}@{HOST}:{port}/0"
         self._home = home = _Home(folder)
         self.data = home.path / "valkey"
-        command = [
+        command: list[str | Path] = [
             binaries() / "valkey-server",
             home.file("valkey.conf", f"requirepass {password}\n"),
             *("--dir", home.folder("valkey"), "--save", ""),
