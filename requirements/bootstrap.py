@@ -8,6 +8,7 @@ if sys.version_info < (3, 11):  # noqa: UP036
 import hashlib
 import importlib.util
 import subprocess
+import sysconfig
 import urllib.request
 import venv
 from pathlib import Path
@@ -24,7 +25,8 @@ def pip_wheel() -> Path:
     """Python's own if it has one. Debian's has none until python3-venv is installed."""
     ensurepip = importlib.util.find_spec("ensurepip")
     if ensurepip and ensurepip.origin:
-        for wheel in Path(ensurepip.origin).parent.glob("_bundled/pip-*.whl"):
+        bundled = Path(ensurepip.origin).with_name("_bundled")
+        for wheel in Path(sysconfig.get_config_var("WHEEL_PKG_DIR") or bundled).glob("pip-*.whl"):
             return wheel
     try:
         content = urllib.request.urlopen(PIP_URL, timeout=60).read()
