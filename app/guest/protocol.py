@@ -7,8 +7,19 @@ import binascii
 import functools
 import hmac
 import secrets
+from collections.abc import Mapping
+
+TOLERANCE = 300  # Seconds either way, as in the reference libraries.
 
 _PREFIX = "whsec_"
+
+
+class SignatureError(ValueError):
+    pass
+
+
+class ClockBehindError(SignatureError):
+    """Genuine but signed in our future, so no replay: usual in a VM that has just woken."""
 
 
 def new_secret() -> str:
@@ -38,3 +49,20 @@ def sign(secret: str, message_id: str, timestamp: int, body: bytes) -> dict[str,
         "webhook-timestamp": str(timestamp),
         "webhook-signature": "v1," + base64.b64encode(digest).decode(),
     }
+
+
+def verify(secret: str, headers: Mapping[str, str], body: bytes, now: float) -> str:
+    """Returns the id of a genuine, fresh message. Header names are in lower case."""
+    message_id, timestamp = headers.get("webhook-id", ""), headers.get("webhook-timestamp", "")
+    if not message_id or not timestamp.isdecimal() or len(timestamp) > 20:
+        raise SignatureError("send webhook-id, webhook-timestamp and webhook-signature headers")
+    expected = sign(secret, message_id, int(timestamp), body)["webhook-signature"].encode()
+    offered = headers.get("webhook-signature", "").encode().split()
+    if not any(hmac.compare_digest(signature, expected) for signature in offered):
+        raise SignatureError("the signature does not match: give the hub and the edge one secret")
+    age = round(now) - int(timestamp)
+    if age > TOLERANCE:
+        raise SignatureError(f"signed {age} s ago by the edge's clock: check both clocks")
+    if age < -TOLERANCE:
+        raise ClockBehindError(f"the edge's clock is {-age} s behind the hub's: set it")
+    return message_id

@@ -1,0 +1,3 @@
+from app.guest.main import run
+
+run()

@@ -1,0 +1,1 @@
+"""The edge: runs one command for each delivered task, at most once."""

@@ -1,0 +1,37 @@
+"""The command line of `ebbtide edge|agent`, `python -m app.guest` and guest.pyz."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import sys
+
+from app.guest.edge import cli as edge
+from app.guest.errors import FatalError
+
+_PROGRAMS = {
+    "edge": (edge, "Run a command for each task that Ebbtide delivers, at most once."),
+}
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(prog="ebbtide", description="Ebbtide's programs for VMs.")
+    programs = parser.add_subparsers(dest="program", required=True)
+    for name, (program, summary) in _PROGRAMS.items():
+        program.declare(programs.add_parser(name, help=summary, description=summary))
+    try:
+        args = parser.parse_args(argv)
+    except SystemExit as stop:
+        return int(stop.code or 0)
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    logging.raiseExceptions = False  # A log on a full disk must not get in the way.
+    try:
+        _PROGRAMS[args.program][0].start(args)
+    except FatalError as error:
+        print(f"ebbtide {args.program}: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def run() -> None:
+    sys.exit(main(sys.argv[1:]))
