@@ -6,6 +6,8 @@ import re
 from argparse import ArgumentTypeError
 from collections.abc import Callable
 
+from app.guest import hub
+
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, None: 1}
 
 
@@ -24,3 +26,17 @@ def whole(least: int, most: int) -> Callable[[str], int]:
         return int(text)
 
     return number
+
+
+def threshold(text: str) -> float | None:
+    if text == "off":
+        return None
+    if not (re.fullmatch(r"[0-9]*\.?[0-9]+", text) and float(text)):
+        raise ArgumentTypeError(f"{text!r} is neither a number above 0 nor off")
+    return float(text)
+
+
+def url(text: str) -> str:
+    if not hub.is_http_url(text):
+        raise ArgumentTypeError("write a URL such as https://host or http://host:port")
+    return text

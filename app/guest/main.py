@@ -6,11 +6,13 @@ import argparse
 import logging
 import sys
 
+from app.guest.agent import cli as agent
 from app.guest.edge import cli as edge
 from app.guest.errors import FatalError
 
 _PROGRAMS = {
     "edge": (edge, "Run a command for each task that Ebbtide delivers, at most once."),
+    "agent": (agent, "Report this VM's activity to Ebbtide."),
 }
 
 

@@ -29,7 +29,8 @@ prompt=$1; shift; exec "$@" <"$prompt" 3<&-"""
 
 
 def write_inputs(folder: Path, delivery: Delivery) -> None:
-    folder.mkdir(0o700, parents=True, exist_ok=True)
+    folder.parent.mkdir(0o700, exist_ok=True)
+    folder.mkdir(0o700)
     for name, value in {"prompt": delivery.prompt, **delivery.context}.items():
         (folder / name).write_bytes(value)
 

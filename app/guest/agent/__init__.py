@@ -1,0 +1,1 @@
+"""The activity agent: tells the hub whether this machine is doing real work."""

@@ -1,0 +1,61 @@
+"""How the edge takes the hub's answers."""
+
+import threading
+
+import pytest
+
+from app.guest.edge import run
+from app.guest.edge.delivery import Callback
+from app.guest.edge.outcome import RUNNING
+from tests.support.processes import descendants, eventually, survivors
+
+
+@pytest.mark.parametrize("status", [410, 404])
+def test_a_task_that_has_ended_is_not_started(start_edge, hub, tmp_path, status):
+    hub.answer("heartbeat", status)
+    edge = start_edge("touch started")
+    edge.deliver()
+    eventually(lambda: edge.deliver().json["state"] == "failed")
+    assert not (tmp_path / "started").exists()
+    assert [call.body for call in hub.calls] == [{}]
+
+
+@pytest.mark.parametrize("status", [404, 302, 401, 500])
+def test_any_other_answer_is_retried_and_nothing_starts(start_edge, hub, tmp_path, status):
+    hub.answer("heartbeat", status, "text/html")
+    start_edge("touch started").deliver()
+    hub.wait("/t1/heartbeat", status, count=2)
+    assert not (tmp_path / "started").exists()
+    hub.answer("heartbeat", 200)
+    assert hub.wait("/complete") == {"result": ""}
+
+
+def test_410_kills_the_whole_group_even_if_it_ignores_sigterm(start_edge, hub):
+    edge = start_edge("trap '' TERM; sleep 600 & echo go; wait")
+    edge.deliver()
+    eventually(lambda: hub.calls and hub.calls[-1].body.get("progress", {}).get("stdout_bytes"))
+    family = descendants(edge.process.pid)
+    assert len(family) >= 2
+
+    hub.answer("heartbeat", 410)
+    eventually(lambda: not survivors(family))
+    assert eventually(lambda: edge.deliver().json.get("reason")).startswith("abandoned")
+    assert all(call.path.endswith("/heartbeat") for call in hub.calls)
+
+
+@pytest.mark.parametrize("status", [413, 422])
+def test_a_result_that_the_hub_refuses_becomes_a_failure(start_edge, hub, status):
+    hub.answer("complete", status)
+    edge = start_edge("cat")
+    edge.deliver()
+    reason = hub.wait("/fail")["reason"]
+    assert f"HTTP {status}" in reason
+    assert edge.deliver().json == {"state": "failed", "reason": reason}
+
+
+def test_a_hub_that_rescues_but_cannot_be_called_is_told_why(hub, monkeypatch):
+    monkeypatch.setattr(run, "PATIENCE", 0)
+    hub.answer("heartbeat", 404, "text/html")
+    waiting = run.Run("t1", Callback(hub.url, "token"), RUNNING, None, threading.Event())
+    waiting.rescued = True
+    assert "public_url" in waiting.execute(pytest.fail, heartbeat=1).reason
