@@ -41,7 +41,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     for flag, threshold, summary in (
         ("--cpu", 10, "percent of one core"),
         ("--gpu", 5, "percent of the busiest GPU"),
-        ("--network", 10, "KiB a second, in and out"),
+        ("--network", 10, "KiB a second of traffic"),
     ):
         summary += " that is activity (%(default)s)"
         add(flag, type=flags.threshold, default=threshold, metavar="N|off", help=summary)
