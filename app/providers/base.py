@@ -4,6 +4,7 @@ Every method makes one attempt, ends within the timeout that the provider was gi
 `ProviderError` when it cannot say for certain what happened.
 """
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ from typing import ClassVar, Generic, Literal, TypeVar
 
 from pydantic import Field
 
-from app.core.fields import Labels, Model, Name
+from app.core.fields import Labels, Model, Name, storable
 from app.core.http import Http
 
 Mode = Literal["observe", "sleep", "enforce"]
@@ -22,9 +23,19 @@ Mode = Literal["observe", "sleep", "enforce"]
 class ProviderError(Exception):
     """The call failed, or its outcome is unknown. The message is shown to operators."""
 
+    def __init__(self, message: str) -> None:
+        super().__init__(storable(message))
+
 
 class Unsupported(ProviderError):
     """This provider, or this machine, cannot do that, and asking again will not help."""
+
+
+class Missing(ProviderError):
+    """The call needs a machine that is gone, or going."""
+
+    def __init__(self, vm: "Handle") -> None:
+        super().__init__(f"the provider no longer has {vm.ref}")
 
 
 class Power(StrEnum):
@@ -57,6 +68,10 @@ class Handle:
     def own(self, machine: "Machine") -> "Machine | None":
         """The machine found under `ref`, unless it is a namesake."""
         return machine if self.uid in (None, machine.uid) else None
+
+    def snapshot_name(self, uid: str) -> str:
+        """The same each time, and fit for any provider's rules on names."""
+        return f"{re.sub(r'[^A-Za-z0-9_.-]', '-', self.id)[:80]}-{uid}"
 
 
 @dataclass(frozen=True, slots=True)

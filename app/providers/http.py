@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from app.core.fields import Line, describe
 from app.core.http import Answer
-from app.providers.base import Deletion, Handle, Machine, Power, ProviderError, Unsupported
+from app.providers.base import Deletion, Handle, Machine, Missing, Power, ProviderError, Unsupported
 from app.providers.rest import RestProvider, RestSpec
 
 MAX_PAGES = 10_000
@@ -62,12 +62,9 @@ class HttpProvider(RestProvider[HttpSpec]):
 
     async def look(self, vm: Handle) -> Machine | None:
         answer = await self.request("GET", _path(vm))
-        try:
-            machine = _parse(Entry, answer).machine()
-        except ProviderError:
-            if self._says_gone(answer):
-                return None
-            raise
+        if self._says_gone(answer):
+            return None
+        machine = _parse(Entry, answer).machine()
         if vm.uid and not machine.uid:
             raise ProviderError(f"the answer has no uid, so it may not be about {vm.uid}")
         return vm.own(machine)
@@ -104,7 +101,7 @@ class HttpProvider(RestProvider[HttpSpec]):
     async def _switch(self, vm: Handle, verb: str, goal: Power) -> Power:
         answer = await self._change(vm, "POST", f"/{verb}")
         if answer is None:
-            raise ProviderError(f"cannot {verb} {vm.ref}: the backend does not have it")
+            raise Missing(vm)
         if not answer.ok:
             raise (Unsupported if answer.status in (405, 501) else ProviderError)(str(answer))
         return Power.CHANGING if answer.status == 202 else goal
@@ -119,6 +116,9 @@ class HttpProvider(RestProvider[HttpSpec]):
         return None if self._says_gone(answer) else answer
 
     def _says_gone(self, answer: Answer) -> bool:
+        match answer.json():
+            case {"id": _, "state": _} if answer.ok:  # A VM's labels may hold any words.
+                return False
         text = answer.body[:4096].decode(errors="replace")
         return answer.status in (404, 410) or re.search(self.spec.gone_pattern, text) is not None
 

@@ -1,0 +1,147 @@
+"""Docker containers. The ref is a name or an id, the uid is the full id, and every change goes
+by full id. Volumes outlive their container unless `delete_volumes` is set.
+"""
+
+import os
+import re
+from functools import partial
+from typing import Any, Literal
+
+import docker
+from docker.errors import APIError, ImageNotFound, NotFound
+
+from app.providers.base import (
+    Deletion,
+    Handle,
+    Machine,
+    Missing,
+    Power,
+    ProviderError,
+    ProviderSpec,
+    Unsupported,
+)
+from app.providers.blocking import THREADS, Address, BlockingProvider, Listing
+
+SNAPSHOTS = "ebbtide-snapshots"
+LONG_CALL_SECONDS = 3600
+POWER = {
+    "running": Power.RUNNING,
+    "paused": Power.SLEEPING,
+    "exited": Power.SLEEPING,
+    "created": Power.SLEEPING,
+    "removing": Power.DELETING,
+    "dead": Power.DELETING,
+}
+
+
+class DockerSpec(ProviderSpec):
+    host: Address | None = None
+    """By default `DOCKER_HOST`, then the current Docker context."""
+    sleep: Literal["pause", "stop"] = "pause"
+    """`pause` keeps processes and their memory; `stop` frees the memory."""
+    delete_volumes: bool = False
+    """Also remove the container's anonymous volumes. Named ones are always kept."""
+
+
+class DockerProvider(BlockingProvider[DockerSpec]):
+    spec_type = DockerSpec
+    has_uids = True
+    can_snapshot = True
+
+    def connect(self, seconds: float | None = None) -> Any:
+        return docker.from_env(
+            environment=os.environ | ({"DOCKER_HOST": self.spec.host} if self.spec.host else {}),
+            timeout=seconds or self.timeout.total_seconds(),
+            max_pool_size=THREADS,
+        ).api
+
+    def explain(self, error: Exception) -> ProviderError | None:
+        if isinstance(error, APIError):
+            return ProviderError(f"Docker answered {error.status_code}: {error.explanation}")
+        return None
+
+    def blocking_health(self) -> None:
+        if "ApiVersion" not in self.sdk.version():
+            raise ProviderError("what answers at this host is not Docker")
+
+    def blocking_look(self, vm: Handle) -> Machine | None:
+        if not (container := self._inspect(vm)):
+            return None
+        stopping = self.is_under_way(f"stop {container['Id']}")
+        status = "stopping" if stopping else container["State"]["Status"]
+        return _machine(container["Name"], container["Id"], status, container["Config"]["Labels"])
+
+    def blocking_sleep(self, vm: Handle) -> Power:
+        if not (container := self._inspect(vm)):
+            raise Missing(vm)
+        uid = container["Id"]
+        if POWER.get(container["State"]["Status"]) is Power.SLEEPING:
+            return Power.SLEEPING
+        if self.spec.sleep == "pause":
+            self.sdk.pause(uid)
+            return Power.SLEEPING
+        if container["HostConfig"]["AutoRemove"]:
+            raise Unsupported(f'stopping {vm.ref} would remove it (--rm); set sleep = "pause"')
+        stop = partial(self.connect(LONG_CALL_SECONDS).stop, uid)
+        return Power.SLEEPING if self.carry_on(f"stop {uid}", stop) else Power.CHANGING
+
+    def blocking_wake(self, vm: Handle) -> Power:
+        if not (container := self._inspect(vm)):
+            raise Missing(vm)
+        if container["State"]["Restarting"] or self.is_under_way(f"stop {container['Id']}"):
+            return Power.CHANGING
+        if container["State"]["Paused"]:
+            self.sdk.unpause(container["Id"])
+        else:
+            self.sdk.start(container["Id"])  # 304 if it is running.
+        return Power.RUNNING
+
+    def blocking_delete(self, vm: Handle) -> Deletion:
+        if not (container := self._inspect(vm)):
+            return Deletion.ALREADY_GONE
+        if container["State"]["Status"] == "removing":
+            return Deletion.ACCEPTED
+        self.sdk.remove_container(container["Id"], v=self.spec.delete_volumes, force=True)
+        return Deletion.DONE
+
+    def blocking_page(self, cursor: None) -> Listing:
+        return [
+            # Legacy links add names such as /other/alias.
+            _machine(min(c["Names"], key=lambda n: n.count("/")), c["Id"], c["State"], c["Labels"])
+            for c in self.sdk.containers(all=True)
+            if c["Names"]
+        ], None
+
+    async def snapshot(self, vm: Handle) -> str | None:
+        return await self.run(self._snapshot, vm)
+
+    def _snapshot(self, vm: Handle) -> str | None:
+        uid = vm.uid or (self._inspect(vm) or {}).get("Id")
+        if not uid:
+            raise Missing(vm)
+        tag = vm.snapshot_name(uid[:12])
+        try:
+            self.sdk.inspect_image(f"{SNAPSHOTS}:{tag}")
+        except ImageNotFound:
+            commit = partial(self.connect(LONG_CALL_SECONDS).commit, uid, SNAPSHOTS, tag)
+            if not self.carry_on(f"commit {uid}", commit):
+                return None
+        return f"{SNAPSHOTS}:{tag}"
+
+    def _inspect(self, vm: Handle) -> Any:
+        wanted = vm.uid or vm.ref
+        if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]*", wanted):
+            raise Unsupported(f"the ref {wanted!r} is not a container's name or id")
+        try:
+            container = self.sdk.inspect_container(wanted)
+        except NotFound as error:
+            if "no such container" in str(error.explanation).lower():
+                return None
+            raise
+        # Docker falls back on id prefixes, so a lost container named "db" would match a stranger.
+        by_id = len(wanted) >= 12 and container["Id"].startswith(wanted)
+        return container if by_id or (not vm.uid and container["Name"] == f"/{wanted}") else None
+
+
+def _machine(name: str, uid: str, status: str, labels: dict[str, str] | None) -> Machine:
+    return Machine(name.removeprefix("/"), POWER.get(status, Power.CHANGING), uid, labels or {})

@@ -1,0 +1,159 @@
+"""QEMU/KVM domains under libvirt. The ref is a name or a UUID, and the uid is the UUID.
+
+Sleep saves a domain's memory to disk. Delete removes its definition and never its disks.
+"""
+
+import re
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+from xml.etree import ElementTree
+
+import libvirt
+
+from app.providers.base import (
+    Deletion,
+    Handle,
+    Machine,
+    Missing,
+    Power,
+    ProviderError,
+    ProviderSpec,
+    Unsupported,
+)
+from app.providers.blocking import Address, BlockingProvider, Listing
+
+PAGE = 200
+LABELS = "urn:ebbtide:labels"
+UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+POWER = {
+    libvirt.VIR_DOMAIN_RUNNING: Power.RUNNING,
+    libvirt.VIR_DOMAIN_BLOCKED: Power.RUNNING,
+    libvirt.VIR_DOMAIN_SHUTOFF: Power.SLEEPING,
+    libvirt.VIR_DOMAIN_PMSUSPENDED: Power.SLEEPING,
+}
+UNDEFINE = (
+    libvirt.VIR_DOMAIN_UNDEFINE_MANAGED_SAVE
+    | libvirt.VIR_DOMAIN_UNDEFINE_SNAPSHOTS_METADATA
+    | libvirt.VIR_DOMAIN_UNDEFINE_CHECKPOINTS_METADATA
+    | libvirt.VIR_DOMAIN_UNDEFINE_KEEP_NVRAM
+)
+KEEP_TPM, KEEP_TPM_SINCE = 1 << 6, 8_009_000  # Older bindings have no name for the flag.
+
+
+class LibvirtSpec(ProviderSpec):
+    uri: Address | None = None
+    """Such as `qemu:///system`. By default `LIBVIRT_DEFAULT_URI`, then libvirt's own choice."""
+
+
+class LibvirtProvider(BlockingProvider[LibvirtSpec]):
+    spec_type = LibvirtSpec
+    has_uids = True
+
+    def connect(self) -> Any:
+        _start_library()
+        connection = libvirt.open(self.spec.uri)
+        connection.setKeepAlive(5, 5)  # Calls have no timeout: this ends those to a dead host.
+        return connection
+
+    def explain(self, error: Exception) -> ProviderError | None:
+        if not isinstance(error, libvirt.libvirtError):
+            return None
+        if error.get_error_domain() in (libvirt.VIR_FROM_RPC, libvirt.VIR_FROM_REMOTE):
+            self.disconnect()
+        return ProviderError(f"libvirt: {error}")
+
+    def blocking_health(self) -> None:
+        self.sdk.numOfDomains()
+
+    def blocking_look(self, vm: Handle) -> Machine | None:
+        domain = self._find(vm)
+        return _machine(domain) if domain else None
+
+    def blocking_sleep(self, vm: Handle) -> Power:
+        if not (domain := self._find(vm)):
+            raise Missing(vm)
+        if (power := _power(domain)) is not Power.RUNNING:
+            return power
+        if not domain.isPersistent():
+            raise Unsupported(f"{vm.ref} is transient and cannot be saved; use virsh define")
+        saved = self.carry_on(f"save {domain.UUIDString()}", domain.managedSave)
+        return Power.SLEEPING if saved else Power.CHANGING
+
+    def blocking_wake(self, vm: Handle) -> Power:
+        if not (domain := self._find(vm)):
+            raise Missing(vm)
+        if (power := _power(domain)) is not Power.SLEEPING:
+            return power
+        start = {
+            libvirt.VIR_DOMAIN_PAUSED: domain.resume,
+            libvirt.VIR_DOMAIN_PMSUSPENDED: domain.pMWakeup,
+        }.get(domain.state()[0], domain.create)
+        started = self.carry_on(f"start {domain.UUIDString()}", start)
+        return Power.RUNNING if started else Power.CHANGING
+
+    def blocking_delete(self, vm: Handle) -> Deletion:
+        if not (domain := self._find(vm)):
+            return Deletion.ALREADY_GONE
+        with _unless(libvirt.VIR_ERR_NO_DOMAIN):  # A transient domain goes when it is destroyed.
+            if domain.isActive():
+                self.time_left()
+                domain.destroy()
+            # A disk that is kept may be sealed to its firmware's variables and its TPM.
+            flags = UNDEFINE | (KEEP_TPM if self.sdk.getLibVersion() >= KEEP_TPM_SINCE else 0)
+            self.time_left()
+            domain.undefineFlags(flags)
+        return Deletion.DONE
+
+    def blocking_page(self, cursor: list[Any] | None) -> Listing:
+        domains = cursor or self.sdk.listAllDomains()
+        return [m for domain in domains[:PAGE] if (m := _machine(domain))], domains[PAGE:]
+
+    def _find(self, vm: Handle) -> Any:
+        if not vm.uid:
+            with _unless(libvirt.VIR_ERR_NO_DOMAIN):
+                return self.sdk.lookupByName(vm.ref)
+        if vm.uid or UUID.fullmatch(vm.ref):
+            with _unless(libvirt.VIR_ERR_NO_DOMAIN):
+                return self.sdk.lookupByUUIDString(vm.uid or vm.ref)
+        return None
+
+
+@cache
+def _start_library() -> None:
+    def run_events() -> None:
+        while True:
+            libvirt.virEventRunDefaultImpl()
+
+    libvirt.registerErrorHandler(lambda *_: None, None)  # Or each error is printed as well.
+    libvirt.virEventRegisterDefaultImpl()
+    threading.Thread(target=run_events, name="libvirt-events", daemon=True).start()
+
+
+@contextmanager
+def _unless(code: int) -> Iterator[None]:
+    try:
+        yield
+    except libvirt.libvirtError as error:
+        if error.get_error_code() != code:
+            raise
+
+
+def _power(domain: Any) -> Power:
+    state, reason = domain.state()
+    if (state, reason) == (libvirt.VIR_DOMAIN_PAUSED, libvirt.VIR_DOMAIN_PAUSED_USER):
+        return Power.SLEEPING
+    return POWER.get(state, Power.CHANGING)
+
+
+def _machine(domain: Any) -> Machine | None:
+    """None if it has gone since it was found."""
+    with _unless(libvirt.VIR_ERR_NO_DOMAIN):
+        labels = {}
+        with _unless(libvirt.VIR_ERR_NO_DOMAIN_METADATA):
+            xml = domain.metadata(libvirt.VIR_DOMAIN_METADATA_ELEMENT, LABELS)
+            labels = {e.get("name", ""): e.text or "" for e in ElementTree.fromstring(xml)}
+        return Machine(domain.name(), _power(domain), domain.UUIDString(), labels)
+    return None

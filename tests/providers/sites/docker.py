@@ -1,0 +1,77 @@
+"""A dockerd and a containerd of the tests' own, with an image made from busybox."""
+
+import io
+import os
+import subprocess
+import tarfile
+
+import pytest
+
+from tests.providers.sites.site import Service, library, program
+
+IMAGE = "ebbtide-test:busybox"
+IDLE = ["/busybox", "sh", "-c", "trap exit TERM; /busybox sleep 3600 & wait"]
+
+
+class DockerSite(Service):
+    def start(self):
+        docker, busybox = library("docker"), program("busybox")
+        if os.geteuid() != 0:
+            pytest.skip("dockerd needs root")
+        host, runtime = f"unix://{self.folder}/docker.sock", self.folder / "containerd.sock"
+        self.spec = {"kind": "docker", "host": host}
+        (self.folder / "daemon.json").write_text("{}")
+        (self.folder / "containerd.toml").write_text(
+            'version = 2\ndisabled_plugins = ["io.containerd.grpc.v1.cri", '
+            '"io.containerd.internal.v1.opt"]\n'
+        )
+        containerd = [
+            program("containerd"),
+            f"--config={self.folder}/containerd.toml",
+            f"--root={self.folder}/containerd",
+            f"--state={self.folder}/containerd-state",
+            f"--address={runtime}",
+        ]
+        self.launch("containerd", containerd, runtime.exists)
+        dockerd = [
+            # Told to use no bridge, dockerd deletes docker0, so it must not see this machine's.
+            # Containers are containerd's children: "host" is still the real network for them.
+            *(program("unshare"), "--net", program("dockerd")),
+            *("--bridge=none", "--iptables=false", "--ip-forward=false", "--storage-driver=vfs"),
+            f"--host={host}",
+            f"--containerd={runtime}",
+            f"--config-file={self.folder}/daemon.json",
+            f"--data-root={self.folder}/data",
+            f"--exec-root={self.folder}/run",
+            f"--pidfile={self.folder}/dockerd.pid",
+        ]
+        unmount = ["umount", "--quiet", self.folder / "run/netns/default"]
+        self.cleanup.callback(subprocess.run, unmount)
+        self.launch("dockerd", dockerd, lambda: docker.APIClient(host).ping())
+        self.client = docker.DockerClient(host)
+        self.cleanup.callback(self._remove_all)
+
+        with io.BytesIO() as archive:
+            with tarfile.open(fileobj=archive, mode="w", dereference=True) as files:
+                files.add(busybox, "busybox")
+            self.client.api.import_image_from_data(archive.getvalue(), *IMAGE.split(":"))
+        try:
+            self.client.containers.run(IMAGE, ["/busybox", "true"], network_mode="host")
+        except docker.errors.DockerException as error:
+            pytest.skip(f"dockerd cannot run a container here: {error}")
+
+    def create(self, name, labels=None, command=IDLE, **options):
+        self.client.containers.run(
+            IMAGE, command, name=name, labels=labels, detach=True, network_mode="host", **options
+        )
+        return name
+
+    def remove(self, ref):
+        self.client.api.remove_container(ref, force=True)
+
+    def spec_at(self, port):
+        return self.spec | {"host": f"tcp://127.0.0.1:{port}"}
+
+    def _remove_all(self):
+        for container in self.client.api.containers(all=True):
+            self.remove(container["Id"])

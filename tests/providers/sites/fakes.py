@@ -1,0 +1,69 @@
+"""The two sites that need no service."""
+
+from uuid import uuid4
+
+from aiohttp import web
+
+from tests.providers.sites.site import Site
+from tests.support.fake_provider import FakeProvider
+
+OWNERS = {"host_id": "host-1", "user_id": "user-1"}
+
+
+class HttpSite(Site):
+    kind = "http"
+
+    def __init__(self, fake):
+        self.fake = fake
+        self.spec = {"kind": self.kind, "url": fake.url}
+
+    def create(self, name, labels=None):
+        self.fake.add(name, uid=uuid4().hex, labels=labels)
+        return name
+
+    def remove(self, ref):
+        del self.fake.machines[ref]
+
+
+class TaskflowSite(HttpSite):
+    kind = "taskflow"
+    reuses_names = False
+
+    def create(self, name, labels=None):
+        self.fake.add(f"env-{name}", "online")
+        return f"env-{name}"
+
+
+class FakeTaskflow(FakeProvider):
+    """The VM `x` lives in the environment `env-x`. It refuses to switch a VM twice."""
+
+    def routes(self):
+        return [
+            web.get("/internal/vm/info", self.handler("look")),
+            web.post("/internal/vm/hibernate", self.handler("sleep")),
+            web.post("/internal/vm/resume", self.handler("wake")),
+            web.delete("/internal/vm", self.handler("delete")),
+        ]
+
+    async def ref_of(self, request):
+        if request.method == "POST":
+            body = await request.json()
+            assert body == OWNERS | {"id": body["id"], "environment_id": f"env-{body['id']}"}
+            return body["environment_id"]
+        query = dict(request.query)
+        named = query.pop("id")
+        assert query == (OWNERS if request.method == "DELETE" else {"user_id": OWNERS["user_id"]})
+        return named if request.method == "DELETE" else f"env-{named}"
+
+    def work(self, operation, ref, request):
+        if ref not in self.machines:
+            return web.json_response({"code": 404, "message": f"environment not found: {ref}"})
+        machine = self.machines[ref]
+        goal = {"sleep": "hibernated", "wake": "online"}.get(operation)
+        if goal == machine.state:
+            return web.json_response({"code": 409, "message": f"already {goal}"})
+        machine.state = goal or machine.state
+        if operation == "delete":
+            del self.machines[ref]
+        data = {"status": machine.state} if operation == "look" else None
+        return web.json_response({"code": 0, "message": "ok", "data": data})

@@ -1,0 +1,162 @@
+"""What the hub relies on from every provider."""
+
+import asyncio
+from dataclasses import replace
+
+import pytest
+from aiohttp import web
+
+from app.local.ports import free_port
+from app.providers.base import Deletion, Machine, Power, ProviderError, Unsupported
+from tests.support.fake_provider import FakeProvider
+
+REAL = ["docker", "ec2", "kubernetes", "libvirt"]
+KINDS = ["http", "taskflow", *(pytest.param(kind, marks=pytest.mark.services) for kind in REAL)]
+
+
+@pytest.fixture(params=KINDS)
+def site(request):
+    return request.getfixturevalue(f"{request.param}_site")
+
+
+class Stranger(FakeProvider):
+    """A web server that is not the provider, and gives one answer to everything."""
+
+    def routes(self):
+        return [web.route("*", "/{path:.*}", self.handler("any"))]
+
+    @property
+    def port(self):
+        return int(self.url.rpartition(":")[2])
+
+
+def calls_about(provider, vm):
+    return [provider.look(vm), provider.sleep(vm), provider.wake(vm), provider.delete(vm)]
+
+
+async def test_a_machine_sleeps_wakes_and_goes(remote, launch, settles):
+    await remote.check_health()
+    vm = await launch()
+
+    assert await remote.sleep(vm) in (Power.SLEEPING, Power.CHANGING)
+    await settles(vm, Power.SLEEPING)
+    assert await remote.wake(vm) in (Power.RUNNING, Power.CHANGING)
+    await settles(vm, Power.RUNNING)
+    deletion = await remote.delete(vm)
+
+    assert deletion is Deletion.ACCEPTED or (deletion, await remote.look(vm)) == ("done", None)
+    await settles(vm, None)
+
+
+async def test_repeating_a_sleep_or_a_wake_is_harmless(remote, launch, settles):
+    vm = await launch()
+    assert await remote.wake(vm) in (Power.RUNNING, Power.CHANGING)
+    assert (await remote.look(vm)).power is Power.RUNNING
+
+    await remote.sleep(vm)
+    await settles(vm, Power.SLEEPING)
+
+    assert await remote.sleep(vm) is Power.SLEEPING
+    await remote.wake(vm)
+    await settles(vm, Power.RUNNING)
+
+
+async def test_deleting_a_sleeping_machine_spares_its_neighbour(remote, launch, settles):
+    vm, neighbour = await launch(), await launch()
+    await remote.sleep(vm)
+    await settles(vm, Power.SLEEPING)
+
+    await remote.delete(vm)
+
+    await settles(vm, None)
+    assert (await remote.look(neighbour)).power is Power.RUNNING
+
+
+async def test_a_machine_removed_from_outside_is_gone(site, remote, launch):
+    pinned = await launch()
+    site.remove(pinned.ref)
+
+    for vm in (pinned, replace(pinned, uid=None)):
+        assert await remote.look(vm) is None
+        assert await remote.delete(vm) is Deletion.ALREADY_GONE
+        for switch in (remote.sleep, remote.wake):
+            with pytest.raises(ProviderError, match="no longer has"):
+                await switch(vm)
+
+
+async def test_no_call_reaches_a_namesake(site, remote, launch):
+    old = await launch()
+    site.remove(old.ref)
+    new = await launch(old.id if site.reuses_names else None)
+
+    look, sleep, wake, delete = await asyncio.gather(
+        *calls_about(remote, old), return_exceptions=True
+    )
+
+    assert (look, delete) == (None, Deletion.ALREADY_GONE)
+    assert isinstance(sleep, ProviderError) and isinstance(wake, ProviderError)
+    assert (await remote.look(new)).power is Power.RUNNING
+
+
+async def test_a_listing_agrees_with_each_look(site, remote, launch, settles):
+    if not remote.can_list:
+        with pytest.raises(Unsupported):
+            await remote.list_machines()
+        return
+    awake, asleep, gone = await launch(labels={"team": "ml"}), await launch(), await launch()
+    await remote.sleep(asleep)
+    await settles(asleep, Power.SLEEPING)
+    site.remove(gone.ref)
+
+    listed = {machine.ref: machine for machine in await remote.list_machines()}
+
+    assert listed[awake.ref] == await remote.look(awake)
+    assert listed[awake.ref].labels["team"] == "ml"
+    assert replace(listed[asleep.ref], labels={}) == Machine(asleep.ref, "sleeping", asleep.uid)
+    assert gone.ref not in listed
+
+
+async def test_an_unreachable_service_is_an_error(site, connect, launch):
+    vm, provider = await launch(), connect(**site.spec_at(free_port()))
+
+    for call in calls_about(provider, vm):
+        with pytest.raises(ProviderError, match=r"(?i)refused"):
+            await call
+
+
+@pytest.mark.parametrize("answer", [(404, "Not Found"), (404, {}), (200, "<html>Hi</html>")])
+async def test_a_stranger_cannot_make_a_machine_gone(site, connect, launch, answer):
+    vm = await launch()
+    async with Stranger() as stranger:
+        stranger.script("*", answer)
+        provider = connect(timeout=5, **site.spec_at(stranger.port))
+
+        with pytest.raises(ProviderError):
+            assert await provider.look(vm) is None
+            await provider.check_health()
+        with pytest.raises(ProviderError):
+            await provider.list_machines()
+
+
+async def test_a_failed_request_is_not_repeated(site, connect, launch):
+    vm = await launch()
+    async with Stranger() as stranger:
+        stranger.script("*", 503)
+
+        with pytest.raises(ProviderError):
+            await connect(timeout=20, **site.spec_at(stranger.port)).delete(vm)
+
+        assert stranger.count("*") == (0 if site.spec["kind"] == "libvirt" else 1)  # Not HTTP.
+
+
+async def test_a_silent_service_times_out(site, connect, launch):
+    vm, connections = await launch(), []
+    server = await asyncio.start_server(lambda _, writer: connections.append(writer), "127.0.0.1")
+    provider = connect(timeout=0.3, **site.spec_at(server.sockets[0].getsockname()[1]))
+
+    errors = await asyncio.gather(*calls_about(provider, vm), return_exceptions=True)
+
+    server.close()
+    for connection in connections:
+        connection.close()
+    assert [(type(error), str(error)) for error in errors] == [(ProviderError, "timed out")] * 4

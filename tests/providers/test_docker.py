@@ -1,0 +1,104 @@
+import io
+import tarfile
+
+import pytest
+
+from app.core.errors import Invalid
+from app.providers.base import Deletion, Handle, Power, ProviderError, Unsupported
+from tests.providers.sites.site import unique
+
+pytestmark = pytest.mark.services
+
+
+@pytest.fixture
+def site(docker_site):
+    return docker_site
+
+
+@pytest.mark.parametrize(("how", "status"), [("pause", "paused"), ("stop", "exited")])
+async def test_sleep_pauses_or_stops_and_either_can_be_woken(
+    site, connect, remote, launch, settles, how, status
+):
+    vm = await launch()
+
+    await connect(sleep=how).sleep(vm)
+    await settles(vm, Power.SLEEPING)
+
+    assert site.client.containers.get(vm.uid).status == status
+    assert await remote.wake(vm) is Power.RUNNING
+    assert site.client.containers.get(vm.uid).status == "running"
+
+
+async def test_a_stop_may_outlast_the_call(connect, launch, settles):
+    vm = await launch(command=["/busybox", "sleep", "3600"])  # As PID 1, it ignores SIGTERM.
+    provider = connect(timeout=4, sleep="stop")
+
+    assert await provider.sleep(vm) is Power.CHANGING
+    assert await provider.wake(vm) is Power.CHANGING
+    await settles(vm, Power.SLEEPING)
+
+
+async def test_a_container_that_stopping_would_remove_is_not_stopped(connect, remote, launch):
+    vm = await launch(auto_remove=True)
+
+    with pytest.raises(Unsupported, match="--rm"):
+        await connect(sleep="stop").sleep(vm)
+    assert (await remote.look(vm)).power is Power.RUNNING
+
+
+async def test_a_container_is_found_by_id_and_after_a_rename(site, remote, launch):
+    vm, new_name = await launch(), unique()
+    site.client.api.rename(vm.uid, new_name)
+
+    for handle in (vm, Handle("x", vm.uid), Handle("x", vm.uid[:12])):
+        machine = await remote.look(handle)
+        assert (machine.ref, machine.uid) == (new_name, vm.uid)
+
+
+async def test_a_name_is_never_taken_for_the_start_of_an_id(remote, launch):
+    stranger = await launch()
+
+    assert await remote.delete(Handle("x", stranger.uid[:6])) is Deletion.ALREADY_GONE
+    assert await remote.look(stranger)
+
+
+async def test_a_ref_cannot_reach_another_path(remote):
+    with pytest.raises(Unsupported, match="not a container's name"):
+        await remote.delete(Handle("x", "../images/busybox"))
+
+
+@pytest.mark.parametrize(("settings", "kept"), [({}, 2), ({"delete_volumes": True}, 1)])
+async def test_volumes_are_kept_unless_asked(site, connect, launch, settings, kept):
+    vm = await launch(volumes=["/anonymous", f"{unique()}:/named"])
+    mounted = {mount["Name"] for mount in site.client.containers.get(vm.uid).attrs["Mounts"]}
+
+    await connect(**settings).delete(vm)
+
+    assert len(mounted & {volume.name for volume in site.client.volumes.list()}) == kept
+
+
+async def test_a_snapshot_holds_the_files_and_is_made_once(site, remote, launch):
+    vm = await launch()
+    site.client.containers.get(vm.uid).exec_run(["/busybox", "sh", "-c", "echo draft > /work"])
+    await remote.sleep(vm)
+
+    while not (name := await remote.snapshot(vm)):
+        pass
+    image = site.client.images.get(name)
+    await remote.delete(vm)
+
+    assert await remote.snapshot(vm) == name
+    assert site.client.images.get(name) == image
+    chunks, _ = site.client.containers.create(name).get_archive("/work")
+    with tarfile.open(fileobj=io.BytesIO(b"".join(chunks))) as files:
+        assert files.extractfile("work").read() == b"draft\n"
+
+
+async def test_a_missing_socket_is_explained(site, connect):
+    with pytest.raises(ProviderError, match="No such file"):
+        await connect(host=f"unix://{site.folder}/absent.sock").check_health()
+
+
+async def test_a_host_with_a_password_is_refused(connect):
+    with pytest.raises(Invalid, match="must not hold a password"):
+        connect(host="ssh://me:hunter2@127.0.0.1")

@@ -1,0 +1,118 @@
+import pytest
+
+from app.providers.base import Deletion, Handle, Power, ProviderError, Unsupported
+
+VM = Handle("box", "box")
+
+
+@pytest.fixture
+def site(http_site):
+    return http_site
+
+
+@pytest.fixture
+def fake(site):
+    site.fake.add("box", uid="first")
+    return site.fake
+
+
+@pytest.mark.parametrize(
+    ("answer", "meaning"),
+    [
+        (200, Deletion.DONE),
+        (204, Deletion.DONE),
+        (202, Deletion.ACCEPTED),
+        (404, Deletion.ALREADY_GONE),
+        (410, Deletion.ALREADY_GONE),
+        ((500, "environment not found: box"), Deletion.ALREADY_GONE),
+    ],
+)
+async def test_what_a_delete_answer_means(fake, remote, answer, meaning):
+    fake.script("delete", answer)
+
+    assert await remote.delete(VM) is meaning
+
+
+@pytest.mark.parametrize("status", [201, 302, 401, 409, 429, 500])
+async def test_any_other_delete_answer_is_a_failure(fake, remote, status):
+    fake.script("delete", status)
+
+    with pytest.raises(ProviderError, match=f"HTTP {status}"):
+        await remote.delete(VM)
+
+
+async def test_an_accepted_switch_is_only_begun(fake, remote):
+    fake.script("*", 202)
+
+    assert [await remote.sleep(VM), await remote.wake(VM)] == [Power.CHANGING] * 2
+
+
+async def test_a_label_that_quotes_the_gone_pattern_does_not_make_a_vm_gone(fake, remote):
+    fake.add("box", labels={"last-error": "environment not found: x"})
+
+    assert (await remote.look(VM)).power is Power.RUNNING
+    assert await remote.sleep(VM) is Power.SLEEPING
+
+
+@pytest.mark.parametrize("ref", ["a/b", "a b?c=d#e", "%2e%2e", "沙箱", "a..b"])
+async def test_a_ref_arrives_as_it_is(fake, remote, ref):
+    fake.add(ref)
+
+    assert await remote.delete(Handle("x", ref)) is Deletion.DONE
+    assert fake.calls == [("delete", ref)]
+
+
+@pytest.mark.parametrize("ref", ["", "/", ".", "..", "../health", "a/../box", "..\\box"])
+async def test_a_ref_cannot_reach_another_path(fake, remote, ref):
+    with pytest.raises(Unsupported, match="cannot be part of a URL"):
+        await remote.delete(Handle("x", ref))
+
+
+async def test_a_change_carries_the_pinned_uid(fake, remote):
+    fake.add("box", uid="second")
+    fake.script("look", (200, {"id": "box", "state": "running", "uid": "first"}))
+
+    assert await remote.delete(Handle("box", "box", "first")) is Deletion.ALREADY_GONE
+    assert "box" in fake.machines
+
+
+async def test_an_answer_without_the_pinned_uid_proves_nothing(fake, remote):
+    fake.add("box")
+
+    with pytest.raises(ProviderError, match="has no uid"):
+        await remote.delete(Handle("box", "box", "first"))
+    assert fake.count("delete") == 0
+
+
+async def test_every_page_is_listed(site, remote):
+    refs = {site.create(f"vm-{n}") for n in range(2500)}
+
+    assert {machine.ref for machine in await remote.list_machines()} == refs
+    assert site.fake.count("list") == 25
+
+
+@pytest.mark.parametrize(
+    ("second_page", "why"),
+    [
+        (500, "HTTP 500"),
+        ((200, {"vms": [], "next": "1"}), "repeats the cursor"),
+        ((200, {}), "malformed: vms"),
+        ((200, {"vms": [{"state": "running"}]}), "malformed: vms.0.id"),
+        ((200, '{"vms": ['), "malformed"),
+    ],
+)
+async def test_a_listing_is_whole_or_an_error(fake, remote, second_page, why):
+    fake.add("other")
+    fake.page_size = 1
+    fake.script("list", second_page, ref="1")
+
+    with pytest.raises(ProviderError, match=why):
+        await remote.list_machines()
+
+
+async def test_the_token_is_sent_and_never_quoted(fake, connect):
+    fake.script("health", (401, "bad header: Bearer hunter2"))
+
+    with pytest.raises(ProviderError, match=r"Bearer \*+$"):
+        await connect(token="hunter2").check_health()
+    assert fake.last_request.headers["authorization"] == "Bearer hunter2"

@@ -1,0 +1,145 @@
+from dataclasses import replace
+from uuid import uuid4
+
+import pytest
+
+from app.providers.base import Deletion, Handle, Power, ProviderError, Unsupported
+from tests.providers.sites.kubernetes import NAMESPACE
+from tests.providers.sites.site import unique
+
+pytestmark = pytest.mark.services
+
+CLAIM = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}
+TEMPLATES = [{"metadata": {"name": "home"}, "spec": CLAIM}]
+
+
+@pytest.fixture
+def site(kubernetes_site):
+    return kubernetes_site
+
+
+def claims_of(site, vm):
+    claims = site.core.list_namespaced_persistent_volume_claim(NAMESPACE).items
+    return {c.metadata.name for c in claims if vm.id in c.metadata.name} - {
+        c.metadata.name for c in claims if c.metadata.deletion_timestamp
+    }
+
+
+@pytest.mark.parametrize("kind", ["StatefulSet", "Deployment"])
+async def test_a_wake_restores_the_replica_count(site, connect, remote, launch, settles, kind):
+    vm = await launch(kind=kind, replicas=3)
+
+    for _ in range(2):
+        await remote.sleep(vm)
+    await settles(vm, Power.SLEEPING)
+    assert await connect().wake(vm) is Power.CHANGING
+
+    async def live_pods():
+        return sum(not pod.metadata.deletion_timestamp for pod in site.pods(vm.ref))
+
+    await site.until(live_pods, 3)
+
+
+async def test_a_bare_pod_cannot_sleep_but_can_go(remote, launch, settles):
+    vm = await launch(kind="Pod")
+
+    with pytest.raises(Unsupported, match="cannot sleep"):
+        await remote.sleep(vm)
+    await remote.delete(vm)
+    await settles(vm, None)
+
+
+async def test_a_controllers_pod_is_not_a_machine(remote, launch):
+    vm = await launch()
+    pod = Handle("x", f"pod/{vm.id}-0")
+
+    assert pod.ref not in {machine.ref for machine in await remote.list_machines()}
+    with pytest.raises(Unsupported, match=f"belongs to {vm.ref}"):
+        await remote.delete(pod)
+
+
+async def test_only_our_annotations_count_as_labels(remote, launch):
+    annotations = {"ebbtide.owner": "ada@example.com", "team": "other"}
+    vm = await launch(labels={"team": "ml"}, metadata={"annotations": annotations})
+
+    assert (await remote.look(vm)).labels == {"team": "ml", "ebbtide.owner": "ada@example.com"}
+
+
+async def test_a_finalizer_means_not_yet_gone(site, remote, launch, settles):
+    vm = await launch(kind="Pod", metadata={"finalizers": ["example.com/backup"]})
+
+    assert [await remote.delete(vm), await remote.delete(vm)] == [Deletion.ACCEPTED] * 2
+    assert (await remote.look(vm)).power is Power.DELETING
+
+    site.core.patch_namespaced_pod(vm.id, NAMESPACE, {"metadata": {"finalizers": None}})
+    await settles(vm, None)
+
+
+@pytest.mark.parametrize("call", ["sleep", "delete"])
+async def test_the_server_checks_the_uid_too(connect, remote, launch, monkeypatch, call):
+    """The object is replaced between Ebbtide's read and its write."""
+    new, late = await launch(), connect()
+    stale = await late.run(late._get, new)
+    stale["metadata"]["uid"] = str(uuid4())
+    monkeypatch.setattr(late, "_get", lambda vm: stale)
+
+    with pytest.raises(ProviderError, match=r"(?i)answered (409|422).*uid"):
+        await getattr(late, call)(replace(new, uid=stale["metadata"]["uid"]))
+    assert (await remote.look(new)).power is Power.RUNNING
+
+
+async def test_claims_outlive_sleep_and_delete(site, remote, launch, settles):
+    vm = await launch(volumeClaimTemplates=TEMPLATES)
+
+    await remote.sleep(vm)
+    await settles(vm, Power.SLEEPING)
+    await remote.delete(vm)
+    await settles(vm, None)
+
+    assert claims_of(site, vm) == {f"home-{vm.id}-0"}
+
+
+async def test_only_its_own_claims_go_when_asked(site, connect, remote, launch, settles):
+    vm = await launch(volumeClaimTemplates=TEMPLATES)
+    neighbour = await launch(f"{vm.id}-1", volumeClaimTemplates=TEMPLATES)
+    await remote.sleep(vm)
+    await settles(vm, Power.SLEEPING)
+
+    with pytest.raises(ProviderError, match="cannot list resource"):
+        await connect(delete_volume_claims=True).delete(vm)
+    await connect(delete_volume_claims=True, kubeconfig=site.admin).delete(vm)
+
+    assert claims_of(site, vm) == {f"home-{neighbour.id}-0"}
+
+
+async def test_a_sleep_that_would_delete_claims_is_refused(remote, launch):
+    policy = {"whenScaled": "Delete"}
+    vm = await launch(volumeClaimTemplates=TEMPLATES, persistentVolumeClaimRetentionPolicy=policy)
+
+    with pytest.raises(Unsupported, match="whenScaled: Retain"):
+        await remote.sleep(vm)
+
+
+async def test_every_page_of_every_kind_is_listed(site, remote, monkeypatch):
+    refs = {site.create(unique(), kind=kind) for kind in ["StatefulSet", "Deployment", "Pod"] * 3}
+    monkeypatch.setattr("app.providers.kubernetes.PAGE", 2)
+
+    assert refs <= {machine.ref for machine in await remote.list_machines()}
+
+
+@pytest.mark.parametrize("ref", ["box", "secret/box", "pod/../secrets/x", "pod/", "pod/a?b"])
+async def test_a_ref_must_name_a_workload(remote, ref):
+    with pytest.raises(Unsupported, match="write it as statefulset/NAME"):
+        await remote.delete(Handle("x", ref))
+
+
+async def test_a_misspelt_namespace_is_not_healthy(site, connect):
+    with pytest.raises(ProviderError, match="no namespace sandbox"):
+        await connect(namespace="sandbox", kubeconfig=site.admin).check_health()
+
+
+async def test_a_refused_token_is_explained_without_quoting_it(site, connect):
+    provider = connect(kubeconfig=site.kubeconfig(site.server, "hunter2"))
+
+    with pytest.raises(ProviderError, match=r"^Kubernetes answered 401: Unauthorized$"):
+        await provider.check_health()
