@@ -1,8 +1,11 @@
 import sys
+from datetime import timedelta
+from pathlib import Path
 
 import pytest
 
 from app.core.errors import Invalid
+from app.providers.base import Deletion, Handle, Machine, Power
 from app.providers.registry import parse_spec, provider_type
 
 HTTP = {"kind": "http", "url": "http://127.0.0.1:1", "mode": "observe"}
@@ -88,3 +91,19 @@ def test_a_token_is_stored_and_never_shown():
 
     assert parse_spec(spec.stored()).token == "hunter2"
     assert "hunter2" not in f"{spec} {spec!r} {spec.model_dump_json()}"
+
+
+async def test_the_guides_example_works(plug_in, tmp_path):
+    guide = (Path(__file__).parents[2] / "docs/how-to/write-a-provider.md").read_text()
+    (tmp_path / "ebbtide_folders.py").write_text(guide.split("```python")[1].split("```")[0])
+    (tmp_path / "machines/box").mkdir(parents=True)
+    plug_in("folders = ebbtide_folders:FolderProvider")
+    spec = parse_spec({"kind": "folders", "mode": "enforce", "root": str(tmp_path / "machines")})
+    provider, vm = provider_type("folders")(spec, None, timedelta(minutes=1)), Handle("box", "box")
+
+    await provider.check_health()
+    await provider.sleep(vm)
+    assert await provider.list_machines() == [Machine("box", Power.SLEEPING)]
+    await provider.wake(vm)
+    assert await provider.look(vm) == Machine("box", Power.RUNNING)
+    assert (await provider.delete(vm), await provider.look(vm)) == (Deletion.DONE, None)
