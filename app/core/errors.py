@@ -1,4 +1,4 @@
-"""Refusals that a caller can act on. Each message names the cause and, where there is one, the fix."""
+"""Refusals that a caller can act on. Each message names the cause and, if there is one, the fix."""
 
 from typing import ClassVar
 

@@ -3,6 +3,7 @@
 import re
 from datetime import UTC, datetime, timedelta
 from typing import Annotated, Any, Self
+from uuid import UUID
 
 import orjson
 from pydantic import (
@@ -79,6 +80,13 @@ def check_text(text: str) -> str:
     return text
 
 
+def split_pair(pair: str) -> tuple[str, str]:
+    key, equals, value = pair.partition("=")
+    if not equals:
+        raise Invalid(f"{pair[:60]!r} is not a filter: write it as key=value")
+    return key, value
+
+
 def storable(text: str, limit: int = 500) -> str:
     """Text from a remote service, which we cannot refuse, made fit for PostgreSQL."""
     return text[:limit].replace("\0", "\ufffd").encode(errors="replace").decode()
@@ -108,7 +116,7 @@ def _duration(value: object) -> timedelta:
     return value if isinstance(value, timedelta) else parse_duration(value)
 
 
-def _timer(value: object) -> timedelta | None:
+def parse_timer(value: object) -> timedelta | None:
     if isinstance(value, timedelta):
         return value
     return None if value == "off" else parse_duration(value, f"{FORMS}, or off")
@@ -123,6 +131,13 @@ def _moment(value: object) -> datetime:
             "write it like 2030-01-31T18:00:00Z or 2030-01-31T19:00:00+01:00"
         )
     return value.astimezone(UTC)
+
+
+def _task_id(id: str) -> str:
+    try:
+        return str(UUID(id))
+    except ValueError:
+        raise ValueError(f"{id[:60]!r} is not a task id, which is a UUID") from None
 
 
 def _url(url: str) -> str:
@@ -140,11 +155,18 @@ def _signing_secret(secret: str) -> str:
     return secret
 
 
+def _unmasked(secret: str) -> str:
+    if secret == MASK:
+        raise ValueError("is the mask that reads show in place of a secret: send the secret itself")
+    return secret
+
+
 def _mask(secret: object, info: SerializationInfo) -> object:
     return secret if info.context == REVEAL else MASK
 
 
 Name = Annotated[str, AfterValidator(check_name)]
+TaskId = Annotated[str, AfterValidator(_task_id)]
 Text = Annotated[str, AfterValidator(check_text)]
 Line = Annotated[str, Field(min_length=1, max_length=1000), AfterValidator(check_text)]
 Labels = Annotated[
@@ -152,7 +174,7 @@ Labels = Annotated[
     Field(max_length=MAX_LABELS),
 ]
 Url = Annotated[str, AfterValidator(_url)]
-Secret = Annotated[Text, PlainSerializer(_mask, return_type=str)]
+Secret = Annotated[Text, AfterValidator(_unmasked), PlainSerializer(_mask, return_type=str)]
 SigningSecret = Annotated[Secret, AfterValidator(_signing_secret)]
 Moment = Annotated[datetime, PlainValidator(_moment, json_schema_input_type=datetime)]
 Duration = Annotated[
@@ -162,7 +184,7 @@ Duration = Annotated[
 ]
 Timer = Annotated[
     timedelta | None,
-    PlainValidator(_timer, json_schema_input_type=str),
+    PlainValidator(parse_timer, json_schema_input_type=str),
     PlainSerializer(lambda span: format_duration(span) if span else "off", return_type=str),
 ]
 """A duration, or `off` (None)."""

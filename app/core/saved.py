@@ -1,4 +1,4 @@
-"""What `ebbtide up` leaves for other terminals: its URLs and token, readable by their owner only."""
+"""What `ebbtide up` leaves for other terminals: its URLs and token, for its owner's eyes only."""
 
 import os
 from pathlib import Path

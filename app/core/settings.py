@@ -51,6 +51,10 @@ class Settings(Model):
     outage_grace: Timer = timedelta(minutes=5)
     recycle_per_minute: int | None = Field(None, ge=1)
     """By default, the larger of 100 and a tenth of the fleet."""
+    retention: Duration = timedelta(days=30)
+    """How long ended tasks, events and the record of activity are kept."""
+    audit_retention: Duration = timedelta(days=400)
+    """How long the events of a recycle are kept."""
     delivery_passes: int = Field(2, ge=1, le=256)
     """How many delivery passes may run at once, over all workers."""
 

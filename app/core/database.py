@@ -1,0 +1,162 @@
+"""PostgreSQL. A statement on `Database` commits by itself; a transaction commits as a whole.
+
+Nothing is kept on a connection between transactions, so a pooler may stand in between.
+"""
+
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
+from datetime import datetime, timedelta
+from functools import lru_cache
+from typing import Any, TypeAlias
+
+import orjson
+import psycopg
+import sqlalchemy as sa
+from psycopg.conninfo import conninfo_to_dict
+from psycopg.types.json import set_json_loads
+from psycopg.types.string import TextLoader
+from sqlalchemy.ext.asyncio import AsyncConnection, create_async_engine
+
+from app.core.errors import Invalid, Refusal, Unavailable
+from app.core.passes import Pass
+
+Row: TypeAlias = sa.Row[*tuple[Any, ...]]
+Statement: TypeAlias = str | sa.Executable
+
+_DEFAULTS = {
+    "application_name": "ebbtide",
+    "client_encoding": "UTF8",
+    "connect_timeout": 5,
+    "keepalives_idle": 5,
+    "keepalives_interval": 2,
+    "tcp_user_timeout": 10_000,
+}
+# A frozen process must not hold locks for ever. And a queue grows from nothing to millions between
+# two ANALYZEs, so the planner is kept to the indexes whatever its statistics say.
+_TRANSACTION_SETTINGS = """
+SET LOCAL idle_in_transaction_session_timeout = '15s'; SET LOCAL lock_timeout = '5s';
+SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL jit = off
+"""
+_REFUSALS = {f"EB{kind.status}": kind for kind in Refusal.__subclasses__()}
+_text = lru_cache(maxsize=512)(sa.text)
+
+
+def as_json(value: object) -> str:
+    """A batch for `json_to_recordset`, or a value for a JSON column."""
+
+    def interval(span: timedelta) -> str:
+        return f"{span.total_seconds():f} seconds"
+
+    return orjson.dumps(value, default=interval).decode()
+
+
+def connection_options(url: str) -> dict[str, Any]:
+    try:
+        return _DEFAULTS | conninfo_to_dict(url) | {"prepare_threshold": None}
+    except psycopg.ProgrammingError:
+        raise Invalid("database_url cannot be read: percent-encode its password") from None
+
+
+@contextmanager
+def refusing() -> Iterator[None]:
+    """Turns outages, and the refusals of our SQL functions, into errors that callers can show."""
+    try:
+        yield
+    except sa.exc.TimeoutError:
+        raise Unavailable("every PostgreSQL connection is busy; try again") from None
+    except sa.exc.DBAPIError as error:
+        cause = str(error.orig).partition("\n")[0]
+        state = getattr(error.orig, "sqlstate", None)
+        if state in _REFUSALS:
+            raise _REFUSALS[state](cause) from None
+        if isinstance(error, sa.exc.DataError):
+            raise Invalid(f"a value cannot be stored: {cause}") from error
+        if error.connection_invalidated or isinstance(error, sa.exc.OperationalError):
+            raise Unavailable(
+                f"PostgreSQL is not available ({cause}); check the server and database_url"
+            ) from error
+        raise
+
+
+class Queries:
+    async def _execute(self, statement: sa.Executable, params: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    async def all(self, sql: Statement, /, **params: Any) -> Sequence[Row]:
+        with refusing():
+            result = await self._execute(_text(sql) if isinstance(sql, str) else sql, params)
+        return result.all() if result.returns_rows else ()
+
+    async def run(self, sql: Statement, /, **params: Any) -> None:
+        await self.all(sql, **params)
+
+    async def first(self, sql: Statement, /, **params: Any) -> Row | None:
+        return next(iter(await self.all(sql, **params)), None)
+
+    async def one(self, sql: Statement, /, **params: Any) -> Row:
+        (row,) = await self.all(sql, **params)
+        return row
+
+    async def column(self, sql: Statement, /, **params: Any) -> list[Any]:
+        return [row[0] for row in await self.all(sql, **params)]
+
+    async def value(self, sql: Statement, /, **params: Any) -> Any:
+        return next(iter(await self.column(sql, **params)), None)
+
+    async def now(self) -> datetime:
+        now: datetime = await self.value("SELECT ebbtide.now()")
+        return now
+
+
+class Transaction(Queries):
+    def __init__(self, connection: AsyncConnection) -> None:
+        self.connection = connection
+        self.to_wake: set[Pass] = set()
+
+    def wake(self, *passes: Pass) -> None:
+        """Wakes these passes once this transaction has committed."""
+        self.to_wake.update(passes)
+
+    async def _execute(self, statement: sa.Executable, params: dict[str, Any]) -> Any:
+        return await self.connection.execute(statement, params)
+
+
+class Database(Queries):
+    def __init__(self, url: str, wake: Callable[..., None], connections: int) -> None:
+        self._options = connection_options(url)
+        self._wake = wake
+        self.engine = create_async_engine(
+            "postgresql+psycopg://",
+            async_creator=self._connect,
+            isolation_level="READ COMMITTED",
+            pool_size=connections,
+            max_overflow=0,
+            pool_timeout=10,
+            hide_parameters=True,
+            use_native_hstore=False,
+        )
+        self._autocommit = self.engine.execution_options(isolation_level="AUTOCOMMIT")
+
+    async def _connect(self) -> psycopg.AsyncConnection[Any]:
+        connection = await psycopg.AsyncConnection.connect(**self._options)
+        connection.adapters.register_loader("uuid", TextLoader)
+        set_json_loads(orjson.loads, connection)
+        # In any other zone, adding a day to a time would follow daylight saving.
+        await connection.execute("SET TIME ZONE 'UTC'")
+        await connection.commit()
+        return connection
+
+    async def _execute(self, statement: sa.Executable, params: dict[str, Any]) -> Any:
+        async with self._autocommit.connect() as connection:
+            return await connection.execute(statement, params)
+
+    @asynccontextmanager
+    async def transaction(self, *, dry_run: bool = False) -> AsyncIterator[Transaction]:
+        with refusing():
+            async with self.engine.connect() as connection:
+                await connection.exec_driver_sql(_TRANSACTION_SETTINGS)
+                tx = Transaction(connection)
+                yield tx
+                if not dry_run:
+                    await connection.commit()
+                    self._wake(*tx.to_wake)

@@ -1,0 +1,108 @@
+"""The one pass: claim due rows under a lease, call concurrently, settle in batches.
+
+A call that hangs holds up only its own item. If a call raises or the process dies, nothing is
+settled, the lease runs out, and the item is due again.
+"""
+
+import asyncio
+import time
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Sequence
+from typing import ClassVar, Generic, Protocol, TypeVar
+
+import structlog
+
+from app.core.hub import Hub
+from app.core.lanes import Load, Room, survey
+from app.core.passes import Counts
+from app.core.seats import Seat
+
+log = structlog.get_logger()
+
+
+class Claimed(Protocol):
+    @property
+    def lane(self) -> str: ...
+
+
+Item = TypeVar("Item", bound=Claimed)
+Outcome = TypeVar("Outcome")
+
+
+class Work(ABC, Generic[Item, Outcome]):
+    """One kind of remote work: its own SQL and its own retry rule."""
+
+    table: ClassVar[str]
+    width: ClassVar[int] = 512
+    lane_width: ClassVar[int] = 128
+
+    def __init__(self, hub: Hub) -> None:
+        self.hub = hub
+        self.lease = hub.settings.lease_time
+
+    @abstractmethod
+    async def claim(self, room: Room) -> Sequence[Item]: ...
+
+    @abstractmethod
+    async def call(self, item: Item) -> Outcome: ...
+
+    @abstractmethod
+    async def settle(self, done: Sequence[tuple[Item, Outcome]]) -> Counts:
+        """Records only the outcomes whose fence still stands."""
+
+    def weight(self, item: Item) -> int:
+        """How many places in its lane the item takes."""
+        return 1
+
+
+async def drain(work: Work[Item, Outcome], seat: Seat) -> Counts:
+    """Runs until nothing is in flight or nearly due, or until the seat says to leave."""
+    counts: Counts = Counter()
+    load = Load(work.width, work.lane_width)
+    calls: set[asyncio.Task[None]] = set()
+    done: list[tuple[Item, Outcome]] = []
+
+    async def call(item: Item, lease_ends: float) -> None:
+        try:
+            if time.monotonic() < lease_ends:  # Else we were frozen, and it is no longer ours.
+                done.append((item, await work.call(item)))
+        except Exception:
+            counts["errors"] += 1
+            log.exception("call_failed", lane=item.lane)
+        finally:
+            load.add(item.lane, -work.weight(item))
+            calls.discard(asyncio.current_task())
+            seat.stirred.set()
+
+    async def start_due_work() -> float | None:
+        """Returns the seconds until there may be more, if that is soon."""
+        waits = await survey(work.hub.db, work.table)
+        room = load.share(lane for lane, wait in waits.items() if wait <= 0)
+        lease_ends = time.monotonic() + work.lease.total_seconds()
+        items = await work.claim(room) if room else ()
+        for item in items:
+            load.add(item.lane, work.weight(item))
+            calls.add(asyncio.create_task(call(item, lease_ends)))
+        if len(items) >= work.lane_width // 2:
+            seat.ask_for_company()
+        if items:
+            return 0
+        return min((wait for wait in waits.values() if 0 < wait <= seat.horizon), default=None)
+
+    try:
+        while True:
+            seat.stirred.clear()
+            if done:
+                if len(calls) > len(done):
+                    await asyncio.sleep(0.005)  # More are about to finish: settle them together.
+                batch, done[:] = done[:], []
+                counts += await work.settle(batch)
+            wait = None if await seat.should_leave() else await start_due_work()
+            if wait is None and not calls and not done and not seat.stirred.is_set():
+                return counts
+            if wait != 0 and not done:
+                await seat.wait(wait or 1)
+    finally:
+        for unfinished in calls:
+            unfinished.cancel()

@@ -1,0 +1,63 @@
+-- Records activity or keep-awake on the VMs that are live, and returns every VM that exists.
+--
+-- It writes each VM's row, as a recycle's claim does: so a signal either comes first and is seen
+-- by the claim, or comes second and finds the VM gone. `happened_at` is NULL for "now".
+CREATE FUNCTION ebbtide.signal(ids text[], activity boolean, source text, happened_at timestamptz)
+RETURNS TABLE (vm text, live boolean, provider text, debounce interval, waking boolean, review boolean)
+LANGUAGE plpgsql SET plan_cache_mode = force_custom_plan SET lock_timeout = '5s' AS $$
+#variable_conflict use_column
+DECLARE
+    moment timestamptz := least(happened_at, ebbtide.now());
+BEGIN
+    PERFORM FROM ebbtide.vms WHERE id = ANY(ids) ORDER BY id FOR NO KEY UPDATE;
+
+    -- The VM's own row is what counts, so this copy waits for no lock, and a new task does not
+    -- rewrite all those queued before it.
+    IF activity AND source <> 'a new task' THEN
+        UPDATE ebbtide.tasks SET last_active_at = greatest(last_active_at, moment)
+        WHERE id = ANY(ARRAY(
+            SELECT id FROM ebbtide.tasks
+            WHERE vm = ANY(ids) AND ended_at IS NULL FOR NO KEY UPDATE SKIP LOCKED
+        ));
+    END IF;
+
+    RETURN QUERY
+    WITH found AS (
+        SELECT v.id, v.provider, coalesce(p.debounce, '0') AS debounce,
+            v.state IN ('running', 'sleeping', 'waking') AS live,
+            -- News from before the VM fell asleep does not wake it.
+            v.desired = 'sleeping' AND (happened_at IS NULL OR moment >= v.state_since) AS rouse,
+            -- A sleep that no worker has begun is simply called off.
+            v.state = 'running' AND v.power_calls = 0 AS untouched,
+            -- Deadlines that are merely too early can wait: the sweep moves them when they fire.
+            v.desired = 'sleeping' OR v.withheld IS NOT NULL
+                OR activity AND (v.warned_due IS NOT NULL
+                    OR v.decision IN ('orphan', 'historical_uncertain', 'candidate')) AS review,
+            CASE WHEN activity THEN greatest(v.active_until, v.registered_at)
+                 ELSE greatest(v.active_until, v.awake_until) END AS quiet_since
+        FROM ebbtide.vms v LEFT JOIN ebbtide.policies p ON p.name = v.policy
+        WHERE v.id = ANY(ids)
+    ), spells AS (
+        INSERT INTO ebbtide.quiet_spells (vm, signal, began_at, ended_at)
+        SELECT id, CASE WHEN activity THEN 'activity' ELSE 'keep_awake' END, quiet_since, moment
+        FROM found WHERE live AND moment > quiet_since + '1 min'
+    ), written AS (
+        UPDATE ebbtide.vms v SET
+            last_active_at = greatest(v.last_active_at, CASE WHEN activity THEN moment END),
+            active_until = greatest(v.active_until, CASE WHEN activity THEN moment + f.debounce END),
+            awake_until = greatest(v.awake_until, moment + f.debounce),
+            last_signal = CASE WHEN activity AND moment >= coalesce(v.last_active_at, moment)
+                               THEN source ELSE v.last_signal END,
+            review_at = CASE WHEN f.review THEN ebbtide.now() ELSE v.review_at END,
+            desired = CASE WHEN f.rouse THEN 'running' ELSE v.desired END,
+            power_actor = CASE WHEN f.rouse THEN source ELSE v.power_actor END,
+            state = CASE WHEN f.rouse AND NOT f.untouched THEN 'waking' ELSE v.state END,
+            state_since = CASE WHEN f.rouse AND NOT f.untouched THEN ebbtide.now()
+                               ELSE v.state_since END,
+            due_at = CASE WHEN f.rouse AND v.fence IS NULL THEN ebbtide.now() ELSE v.due_at END
+        FROM found f WHERE v.id = ANY(ids) AND v.id = f.id AND f.live
+    )
+    SELECT id::text COLLATE "default", live, provider::text COLLATE "default", debounce,
+        live AND rouse, live AND review
+    FROM found;
+END $$;

@@ -1,0 +1,181 @@
+-- The rules for accepting a task. POST /v1/tasks and ebbtide.submit_task both come through here.
+
+-- What is wrong with the form of a task, or NULL.
+CREATE FUNCTION ebbtide.task_fault(task jsonb) RETURNS text LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    fields CONSTANT text[] := '{prompt,target,vm,agent,model_params,metadata,idempotency_key,ttl,timeout,recycle_vm_on}';
+    field text;
+BEGIN
+    IF jsonb_typeof(task) IS DISTINCT FROM 'object' THEN
+        RETURN 'a task is a JSON object, such as {"prompt": "…", "target": "…"}';
+    ELSIF task - fields <> '{}' THEN
+        RETURN format('%s: unknown field; a task has %s',
+            (SELECT left(min(key), 60) FROM jsonb_object_keys(task - fields) key),
+            array_to_string(fields, ', '));
+    ELSIF jsonb_typeof(task->'prompt') IS DISTINCT FROM 'string' THEN
+        RETURN 'prompt: is required, and must be a string';
+    ELSIF octet_length(task->>'prompt') > 1048576 THEN
+        RETURN 'prompt: is over the limit of 1 MiB; send a reference to the text instead';
+    ELSIF task->>'target' IS NULL AND task->>'vm' IS NULL THEN
+        RETURN 'target: give a target, a vm or both';
+    END IF;
+
+    FOREACH field IN ARRAY fields[2:] LOOP
+        CONTINUE WHEN task->>field IS NULL;
+        IF field IN ('model_params', 'metadata') THEN
+            IF jsonb_typeof(task->field) <> 'object' THEN
+                RETURN field || ': must be a JSON object';
+            ELSIF octet_length(task->>field) > 262144 THEN
+                RETURN field || ': is over the limit of 256 KiB';
+            ELSIF jsonb_path_exists(task->field, 'strict $.**{65}') THEN
+                RETURN field || ': JSON may be nested at most 64 deep';
+            END IF;
+        ELSIF field IN ('ttl', 'timeout') THEN
+            IF (ebbtide.duration(task->>field) <= '30 days') IS NOT TRUE THEN
+                RETURN format('%s: %s is not a duration between 1ms and 30d: write a number and a '
+                    'unit, such as 500ms, 90s, 1h30m or 3d', field, left((task->field)::text, 60));
+            END IF;
+        ELSIF field = 'recycle_vm_on' THEN
+            IF jsonb_typeof(task->field) <> 'array'
+                OR NOT task->field <@ '["succeeded", "failed", "cancelled", "expired", "deleted"]'
+            THEN
+                RETURN field || ': must be a list of succeeded, failed, cancelled, expired, deleted';
+            ELSIF task->field <> '[]' AND task->>'vm' IS NULL THEN
+                RETURN field || ': needs a vm to recycle';
+            END IF;
+        ELSIF jsonb_typeof(task->field) <> 'string' OR length(task->>field) NOT BETWEEN 1 AND 255 THEN
+            RETURN field || ': must be a string of 1 to 255 characters';
+        END IF;
+    END LOOP;
+    RETURN NULL;
+END $$;
+
+CREATE FUNCTION ebbtide.lane(target text, vm text) RETURNS text LANGUAGE sql IMMUTABLE
+AS $$ SELECT coalesce('target:' || target, 'vm:' || vm) $$;
+
+-- A delivery takes one place in its lane for each 64 KiB, which bounds a worker's memory.
+CREATE FUNCTION ebbtide.weight(bytes int) RETURNS int LANGUAGE sql IMMUTABLE
+AS $$ SELECT 1 + bytes / 65536 $$;
+
+-- Accepts all of a JSON array of tasks, or none. Returns them in the order given.
+CREATE FUNCTION ebbtide.submit_tasks(batch jsonb) RETURNS TABLE (id uuid, state text, created boolean)
+LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+#variable_conflict use_column
+DECLARE
+    size int := CASE WHEN jsonb_typeof(batch) = 'array' THEN jsonb_array_length(batch) END;
+    prefix text := CASE WHEN size > 1 THEN 'tasks.%s.' ELSE '' END;
+    ids uuid[];
+    fresh uuid[];
+    fault record;
+BEGIN
+    IF (size <= 1000) IS NOT TRUE THEN
+        PERFORM ebbtide.refuse(422, 'tasks: must be a list of up to 1,000 tasks');
+    END IF;
+    FOR fault IN
+        SELECT n, why FROM jsonb_array_elements(batch) WITH ORDINALITY AS given(task, n),
+            ebbtide.task_fault(task) why
+        WHERE why IS NOT NULL LIMIT 1
+    LOOP
+        PERFORM ebbtide.refuse(422, format(prefix, fault.n - 1) || fault.why);
+    END LOOP;
+
+    PERFORM FROM ebbtide.vms
+    WHERE vms.id = ANY(ARRAY(SELECT DISTINCT task->>'vm' FROM jsonb_array_elements(batch) task))
+    ORDER BY vms.id FOR NO KEY UPDATE;
+
+    ids := ARRAY(SELECT ebbtide.new_id() FROM generate_series(1, size));
+    WITH given AS (
+        SELECT made.id, task, n FROM
+            ROWS FROM (jsonb_array_elements(batch), unnest(ids)) WITH ORDINALITY AS made(task, id, n)
+    ), stored AS (
+        INSERT INTO ebbtide.tasks (id, prompt, target, vm, agent, model_params, metadata,
+            idempotency_key, fingerprint, ttl, timeout, recycle_vm_on, check_at)
+        SELECT given.id, t.prompt, t.target, t.vm, t.agent,
+            coalesce(t.model_params, '{}'), coalesce(t.metadata, '{}'), t.idempotency_key,
+            CASE WHEN t.idempotency_key IS NOT NULL THEN ebbtide.fingerprint(task) END,
+            coalesce(ebbtide.duration(t.ttl), '24:00:00'),
+            coalesce(ebbtide.duration(t.timeout), '24:00:00'), coalesce(t.recycle_vm_on, '{}'),
+            ebbtide.now() + least(ebbtide.duration(t.ttl), '2 min')
+        FROM given, jsonb_to_record(task) AS t(prompt text, target text, vm text, agent text,
+            model_params jsonb, metadata jsonb, idempotency_key text, ttl text, timeout text,
+            recycle_vm_on text[])
+        ORDER BY t.idempotency_key, n  -- Two batches that share keys cannot deadlock.
+        ON CONFLICT (idempotency_key) WHERE idempotency_key IS NOT NULL DO NOTHING
+        RETURNING tasks.id, ebbtide.lane(target, vm) AS lane,
+            octet_length(prompt) + pg_column_size(model_params) + pg_column_size(metadata) AS bytes
+    ), queued AS (
+        -- A microsecond apart, so that a batch is delivered in order.
+        INSERT INTO ebbtide.outbox (task, lane, weight, due_at)
+        SELECT stored.id, lane, ebbtide.weight(bytes),
+            ebbtide.now() - (size - row_number() OVER (ORDER BY stored.id)) * interval '1 us'
+        FROM stored RETURNING task
+    )
+    SELECT ARRAY(SELECT task FROM queued) INTO fresh;
+
+    -- Names are checked for new tasks only: a replay gets its first answer, whatever has changed.
+    FOR fault IN
+        SELECT * FROM (
+            SELECT n, CASE WHEN v.state IN ('recycling', 'recycled') THEN 410 ELSE 422 END AS status,
+            CASE
+                WHEN t.target IS NOT NULL AND targets.name IS NULL THEN
+                    format('target: there is no target %L; PUT /v1/targets/{name} first', t.target)
+                WHEN t.agent IS NOT NULL AND agents.name IS NULL THEN
+                    format('agent: there is no agent %L; PUT /v1/agents/{name} first', t.agent)
+                WHEN t.vm IS NOT NULL AND v.id IS NULL THEN
+                    format('vm: there is no VM %L; PUT /v1/vms/{id} first', t.vm)
+                WHEN v.state IN ('recycling', 'recycled') THEN
+                    format('vm: %L is %s; use another VM', t.vm, v.state)
+                WHEN t.target IS NULL AND v.executor IS NULL THEN
+                    format('vm: %L has no executor; register one, or give a target', t.vm)
+            END AS why
+            FROM (
+                SELECT task->>'target' AS target, task->>'agent' AS agent, task->>'vm' AS vm, min(n) AS n
+                FROM ROWS FROM (jsonb_array_elements(batch), unnest(ids)) WITH ORDINALITY AS made(task, id, n)
+                WHERE cardinality(fresh) = size OR made.id IN (SELECT unnest(fresh))
+                GROUP BY 1, 2, 3
+            ) t
+            LEFT JOIN LATERAL (SELECT name FROM ebbtide.targets WHERE name = t.target LIMIT 1) targets ON true
+            LEFT JOIN LATERAL (SELECT name FROM ebbtide.agents WHERE name = t.agent LIMIT 1) agents ON true
+            LEFT JOIN LATERAL (SELECT * FROM ebbtide.vms WHERE vms.id = t.vm LIMIT 1) v ON true
+        ) checked WHERE why IS NOT NULL ORDER BY n LIMIT 1
+    LOOP
+        PERFORM ebbtide.refuse(fault.status, format(prefix, fault.n - 1) || fault.why);
+    END LOOP;
+
+    IF batch @? '$[*].vm' THEN
+        PERFORM ebbtide.signal(
+            ARRAY(SELECT DISTINCT vm FROM ebbtide.tasks WHERE tasks.id = ANY(fresh) AND vm IS NOT NULL),
+            true, 'a new task', NULL);
+    END IF;
+
+    IF cardinality(fresh) = size THEN
+        RETURN QUERY SELECT unnest(ids), 'queued', true;
+        RETURN;
+    END IF;
+    FOR fault IN
+        SELECT n, made.id AS made, first.id, first.state,
+            first.fingerprint IS DISTINCT FROM ebbtide.fingerprint(task) AS differs
+        FROM ROWS FROM (jsonb_array_elements(batch), unnest(ids)) WITH ORDINALITY AS made(task, id, n)
+        LEFT JOIN LATERAL (
+            SELECT * FROM ebbtide.tasks WHERE idempotency_key = task->>'idempotency_key' LIMIT 1
+        ) first ON true ORDER BY n
+    LOOP
+        IF fault.id IS NOT NULL AND fault.differs THEN
+            PERFORM ebbtide.refuse(409, format(prefix, fault.n - 1) || format(
+                'idempotency_key: already used by task %s, with another body; use a new key', fault.id));
+        ELSIF fault.id IS NULL AND fault.made <> ALL(fresh) THEN
+            PERFORM ebbtide.refuse(409, 'idempotency_key: its task was just deleted; try again');
+        END IF;
+        RETURN QUERY SELECT coalesce(fault.id, fault.made), coalesce(fault.state, 'queued'),
+            coalesce(fault.id, fault.made) = fault.made;
+    END LOOP;
+END $$;
+
+-- The same for two bodies that differ only in order, spacing or fields set to null.
+CREATE FUNCTION ebbtide.fingerprint(task jsonb) RETURNS bytea LANGUAGE sql IMMUTABLE AS $$
+    SELECT sha256(convert_to(jsonb_object_agg(key, value)::text, 'UTF8'))
+    FROM jsonb_each(task) WHERE value <> 'null'
+$$;
+
+CREATE FUNCTION ebbtide.submit_task(task jsonb) RETURNS uuid LANGUAGE sql
+AS $$ SELECT id FROM ebbtide.submit_tasks(jsonb_build_array(task)) $$;
