@@ -1,0 +1,83 @@
+"""The audit log. An event and its notifications commit with the change that they describe."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+import sqlalchemy as sa
+from pydantic import BaseModel
+
+from app.core.database import Queries, Transaction, as_json
+from app.core.passes import Pass
+from app.core.schema import events
+
+SYSTEM = "ebbtide"
+"""The actor of everything automatic."""
+
+WARNING = "vm.recycle_warning"
+VM_EVENTS = (
+    *(WARNING, "vm.slept", "vm.woke", "vm.wake_failed"),
+    *("vm.unavailable", "vm.recycled", "vm.leaked"),
+)
+TASK_EVENTS = ("task.succeeded", "task.failed", "task.cancelled", "task.expired")
+PUBLIC_EVENTS = VM_EVENTS + TASK_EVENTS
+"""What channels can subscribe to. Other types are only logged."""
+
+_EMIT = """
+WITH logged AS (
+    INSERT INTO ebbtide.events (type, data, vm, task, actor)
+    SELECT * FROM json_to_recordset(:events)
+        AS e(type text, data jsonb, vm text, task uuid, actor text)
+    RETURNING id, type, data
+), subscribed AS (
+    SELECT name, types, spec FROM ebbtide.channels FOR KEY SHARE
+), queued AS (
+    INSERT INTO ebbtide.notifications (event, channel, due_at)
+    SELECT logged.id, c.name, ebbtide.now() FROM logged JOIN subscribed c
+        ON logged.type = ANY(c.types) AND (c.spec->>'to' IS NULL OR data->>'owner' IS NOT NULL)
+    RETURNING 1
+)
+SELECT EXISTS (SELECT FROM queued)
+"""
+
+
+@dataclass(slots=True)
+class Event:
+    type: str
+    data: dict[str, Any] = field(default_factory=dict)
+    vm: str | None = None
+    task: str | None = None
+    actor: str = SYSTEM
+
+
+class LoggedEvent(BaseModel):
+    id: int
+    at: datetime
+    type: str
+    vm: str | None
+    task: str | None
+    actor: str
+    data: dict[str, Any]
+
+
+def vm_event(type: str, vm: Any, actor: str = SYSTEM, /, **data: Any) -> Event:
+    """`vm` is anything with the VM's `id`, `provider` and `owner`."""
+    about = {"vm": vm.id, "provider": vm.provider, "owner": vm.owner}
+    return Event(type, about | data, vm=vm.id, actor=actor)
+
+
+async def emit(tx: Transaction, *happened: Event) -> None:
+    if happened and await tx.value(_EMIT, events=as_json(happened)):
+        tx.wake(Pass.NOTIFY)
+
+
+async def history(
+    db: Queries, *, before: int | None = None, limit: int = 100, **equal: str | None
+) -> Sequence[LoggedEvent]:
+    """Newest first, narrowed by any of `vm`, `task`, `type` and `actor`."""
+    query = sa.select(events).filter_by(**{k: v for k, v in equal.items() if v is not None})
+    if before is not None:
+        query = query.where(events.c.id < before)
+    rows = await db.all(query.order_by(events.c.id.desc()).limit(limit))
+    return [LoggedEvent(**row._asdict()) for row in rows]

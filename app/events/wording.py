@@ -1,0 +1,38 @@
+"""Events as short messages for people.
+
+Only checked names, times and our own links go into them. Free text, such as a provider's error,
+could be read as markup or a mention by a chat service, so it stays behind the link.
+"""
+
+from datetime import datetime
+from typing import Any
+
+from app.events.log import WARNING
+
+_HEADLINES = {
+    "vm.slept": "was put to sleep",
+    "vm.woke": "is awake",
+    "vm.wake_failed": "could not be woken; Ebbtide keeps trying",
+    "vm.unavailable": "cannot be judged idle or busy, so it is left alone",
+    "vm.recycled": "was recycled",
+    "vm.leaked": "may still exist at its provider, though it was recycled",
+}
+
+
+def for_people(type: str, data: dict[str, Any], public_url: str) -> tuple[str, str]:
+    """A title and a body."""
+    if type == WARNING:
+        when = f"{datetime.fromisoformat(data['recycle_at']):%a %d %b %Y, %H:%M:%S} UTC"
+        keep = "To keep it, use it or open" if data["cause"] == "idle" else "For details, open"
+        return (
+            f"VM {data['vm']} will be deleted on {when}",
+            f"VM {data['vm']} will be deleted on {when}, because {data['reason']}.\n\n"
+            f"{keep} {data['keep_url']}",
+        )
+    if type in _HEADLINES:
+        title, link = f"VM {data['vm']} {_HEADLINES[type]}", f"/vms/{data['vm']}"
+    elif type.startswith("task."):
+        title, link = f"Task {data['task']} ended: {data['state']}", f"/tasks/{data['task']}"
+    else:
+        title, link = "This channel gets notifications from Ebbtide", "/"
+    return title, f"{title}.\n\n{public_url}{link}"
