@@ -1,0 +1,113 @@
+"""The delivery pass. A worker whose lease was taken over records nothing."""
+
+from collections import Counter
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import structlog
+
+from app.core import breakers
+from app.core.drain import Work
+from app.core.lanes import Room, backoff
+from app.core.metrics import DELIVERY_LATENCY, ORPHANS_REDELIVERED
+from app.core.passes import Counts, Pass
+from app.tasks import outbox, transitions
+from app.tasks.delivery import Delivery, Outcome, Result, attempt
+from app.tasks.targets import targets
+from app.tasks.transitions import Ending, SignOfLife
+from app.vms import signals
+from app.vms.debounce import Signal
+
+log = structlog.get_logger()
+
+_WAITING_ON = {Result.BUSY: "target_busy", Result.FAILING: "retry", Result.VM_ASLEEP: "vm"}
+
+
+class Dispatcher(Work[Delivery, Outcome]):
+    table = "outbox"
+    width = 2048
+    lane_width = 512
+
+    def weight(self, item: Delivery) -> int:
+        return item.weight
+
+    async def claim(self, room: Room) -> Sequence[Delivery]:
+        self._signer = await self.hub.signer()
+        async with self.hub.db.transaction() as tx:
+            return await outbox.claim(tx, room, self.lease)
+
+    async def call(self, item: Delivery) -> Outcome:
+        return await attempt(self.hub, self._signer, item)
+
+    async def settle(self, done: Sequence[tuple[Delivery, Outcome]]) -> Counts:
+        accepted, deferred, ending = [], [], []
+        for item, outcome in done:
+            if outcome.result in _WAITING_ON:
+                deferred.append(_deferral(item, outcome))
+            elif outcome.result in (Result.DELIVERED, Result.UNNEEDED):
+                accepted.append(self._acceptance(item, outcome))
+            else:
+                ending.append({"task": item.task, "fence": item.fence})
+
+        async with self.hub.db.transaction() as tx:
+            await transitions.lock(tx, [item.task for item, _ in done])
+            ours = {
+                *await outbox.accept(tx, accepted),
+                *await outbox.defer(tx, deferred),
+                *await outbox.still_ours(tx, ending),
+            }
+            settled = [(item, outcome) for item, outcome in done if item.task in ours]
+            news = [outcome.news for _, outcome in settled if outcome.news]
+            await transitions.hear(tx, [n for n in news if isinstance(n, SignOfLife)])
+            await transitions.end(tx, [n for n in news if isinstance(n, Ending)])
+            await breakers.record(tx, [_report(item, outcome) for item, outcome in done])
+
+        await self._wake_vms(settled)
+        # A result that beat the 2xx took the outbox row with it, and still counts as delivered.
+        _observe([item for item, outcome in done if outcome.result is Result.DELIVERED])
+        return Counter(outcome.result.value for _, outcome in done)
+
+    def _acceptance(self, item: Delivery, outcome: Outcome) -> dict[str, Any]:
+        sent = outcome.result is Result.DELIVERED
+        patience = targets.read(item.destination).patience(self.hub.settings) if sent else None
+        return {"task": item.task, "fence": item.fence, "sent": sent, "patience": patience}
+
+    async def _wake_vms(self, settled: Sequence[tuple[Delivery, Outcome]]) -> None:
+        if asleep := {i.vm for i, o in settled if i.vm and o.result is Result.VM_ASLEEP}:
+            await signals.record(
+                self.hub, Signal.KEEP_AWAKE, [*asleep], "a task", debounced=False, reported=False
+            )
+            self.hub.wakeups.wake(Pass.POWER)
+
+
+def _deferral(item: Delivery, outcome: Outcome) -> dict[str, Any]:
+    if outcome.result is Result.VM_ASLEEP:  # A finished wake hurries it; this covers a miss.
+        wait = timedelta(seconds=min(max(item.age / 10, 0.5), 30))
+    else:
+        wait = outcome.retry_after or backoff(item.attempts)
+    return {
+        "task": item.task,
+        "fence": item.fence,
+        "wait": wait,
+        "waiting_on": _WAITING_ON[outcome.result],
+        "error": outcome.error,
+        "may_have_arrived": outcome.may_have_arrived,
+    }
+
+
+def _report(item: Delivery, outcome: Outcome) -> breakers.Report:
+    if outcome.result is Result.FAILING:
+        subject = f"{item.task}/{item.attempts}"
+        return breakers.Report(item.lane, item.probe, error=outcome.error, subject=subject)
+    answered = outcome.result is Result.DELIVERED or outcome.result is Result.REJECTED
+    return breakers.Report(item.lane, item.probe, answered)
+
+
+def _observe(delivered: Sequence[Delivery]) -> None:
+    for item in delivered:
+        if item.orphan:
+            ORPHANS_REDELIVERED.inc()
+            log.info("orphan_redelivered", task_id=item.task, kind=item.orphan, lane=item.lane)
+        if item.state == "queued":
+            DELIVERY_LATENCY.observe(item.age)

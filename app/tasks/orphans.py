@@ -1,0 +1,138 @@
+"""Finds the tasks that nothing else would move on, and redelivers or ends them.
+
+Every live task has a `check_at`, so a pass reads only those that may need it. It locks them, reads
+them again and decides: of two racing sweeps one gets each task, and a task that ended stays so.
+"""
+
+from collections import Counter
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+import structlog
+
+from app.core import outage
+from app.core.database import Row, as_json
+from app.core.durations import format_duration, roughly
+from app.core.hub import Hub
+from app.core.metrics import ORPHANS_DISCOVERED
+from app.core.passes import Counts, Pass
+from app.core.schema import LIVE_TASK
+from app.core.seats import Seat
+from app.core.settings import Settings
+from app.events.log import Event, emit
+from app.tasks import transitions
+from app.tasks.targets import DESTINATION, targets
+from app.tasks.transitions import Ending
+
+RESCUES = 3
+BATCH = 1000
+
+log = structlog.get_logger()
+
+_LOCK = f"""
+SELECT id FROM ebbtide.tasks WHERE {LIVE_TASK} AND check_at <= ebbtide.now()
+ORDER BY check_at LIMIT {BATCH} FOR NO KEY UPDATE SKIP LOCKED
+"""
+
+_READ = f"""
+SELECT t.id, t.state, t.created_at, t.ttl, t.timeout, t.rescues, ebbtide.now() AS now,
+    coalesce(t.accepted_at, t.created_at) AS accepted_at, t.heard_at, t.rescued_at,
+    o.task IS NOT NULL AS in_outbox, o.may_have_arrived OR o.fence IS NOT NULL AS may_have_arrived,
+    coalesce(o.last_error, (SELECT last_error FROM ebbtide.breakers WHERE lane = o.lane)) AS error,
+    {DESTINATION} AS destination
+FROM ebbtide.tasks t LEFT JOIN ebbtide.outbox o ON o.task = t.id WHERE t.id = ANY(:ids)
+"""
+
+# Rescues have a lane of their own: their tasks already hold a place under `max_in_flight`.
+_APPLY = """
+WITH checked AS (
+    UPDATE ebbtide.tasks t SET check_at = c.check_at,
+        rescues = rescues + CAST(c.orphan IS NOT DISTINCT FROM 'silent' AS int),
+        rescued_at = CASE c.orphan WHEN 'silent' THEN ebbtide.now() ELSE rescued_at END
+    FROM json_to_recordset(:checks) AS c(task uuid, check_at timestamptz, orphan text)
+    WHERE t.id = c.task
+    RETURNING t.id, c.orphan, ebbtide.lane(target, vm) AS lane, octet_length(prompt) AS bytes
+)
+INSERT INTO ebbtide.outbox (task, lane, weight, orphan, due_at)
+SELECT id, CASE orphan WHEN 'silent' THEN 'rescue:' ELSE '' END || lane, ebbtide.weight(bytes),
+    orphan, ebbtide.now()
+FROM checked WHERE orphan IS NOT NULL
+ON CONFLICT (task) DO UPDATE SET due_at = excluded.due_at WHERE outbox.fence IS NULL
+"""
+
+
+@dataclass(slots=True)
+class Check:
+    task: str
+    check_at: datetime
+    orphan: str | None = None
+    """`unsent` or `silent`, if the task is to be delivered now."""
+
+
+async def recover_orphans(hub: Hub, seat: Seat) -> Counts:
+    counts: Counts = Counter()
+    while not await seat.should_leave():
+        async with hub.db.transaction() as tx:
+            if not (ids := await tx.column(_LOCK)):
+                break
+            grace_ends = await outage.grace_ends_at(tx, hub.settings)
+            verdicts = [judge(t, hub.settings, grace_ends) for t in await tx.all(_READ, ids=ids)]
+            checks = [v for v in verdicts if isinstance(v, Check)]
+            endings = [v for v in verdicts if isinstance(v, Ending)]
+            orphans = [check for check in checks if check.orphan]
+            await tx.run(_APPLY, checks=as_json(checks))
+            await transitions.end(tx, endings)
+            await emit(
+                tx, *(Event("task.orphaned", {"kind": o.orphan}, task=o.task) for o in orphans)
+            )
+            if orphans:
+                tx.wake(Pass.DELIVER)
+
+        ORPHANS_DISCOVERED.inc(len(orphans))
+        for orphan in orphans:
+            log.info("orphan_discovered", task_id=orphan.task, kind=orphan.orphan)
+        for ending in endings:
+            log.info("task_ended", task_id=ending.task, state=ending.state, reason=ending.reason)
+        counts += Counter(checked=len(ids), discovered=len(orphans))
+        counts += Counter(str(ending.reason) for ending in endings)
+    return counts
+
+
+def judge(task: Row, settings: Settings, grace_ends: datetime | None) -> Check | Ending:
+    if task.state == "queued":
+        return _judge_queued(task, settings.orphan_grace)
+    patience = settings.heartbeat_timeout
+    if task.destination:
+        patience = targets.read(task.destination).patience(settings)
+    return _judge_accepted(task, patience, grace_ends)
+
+
+def _judge_queued(task: Row, grace: timedelta) -> Check | Ending:
+    expires_at, age = task.created_at + task.ttl, task.now - task.created_at
+    if task.now >= expires_at:
+        return transitions.expiry(task.id, bool(task.may_have_arrived), task.error)
+    if not task.in_outbox and age < grace:
+        return Check(task.id, min(expires_at, task.created_at + grace))
+    # Checks thin out with age, so that a long backlog is not read over and over.
+    again = min(expires_at, task.now + max(grace, age))
+    return Check(task.id, again, None if task.in_outbox else "unsent")
+
+
+def _judge_accepted(
+    task: Row, patience: timedelta | None, grace_ends: datetime | None
+) -> Check | Ending:
+    times_out_at = task.accepted_at + task.timeout
+    if task.now >= times_out_at:
+        detail = f"it had not ended {format_duration(task.timeout)} after it was accepted"
+        return Ending(task.id, "failed", "timeout", detail)
+    if patience is None:
+        return Check(task.id, times_out_at)
+
+    heard_at = task.heard_at or task.accepted_at
+    silent_at = max(heard_at, task.rescued_at or heard_at) + patience
+    if task.now < silent_at or grace_ends:
+        return Check(task.id, min(times_out_at, max(silent_at, grace_ends or silent_at)))
+    if task.rescues >= RESCUES:
+        detail = f"no sign of life for {roughly(task.now - heard_at)}, through {RESCUES} rescues"
+        return Ending(task.id, "failed", "executor_lost", detail)
+    return Check(task.id, min(times_out_at, task.now + patience), "silent")

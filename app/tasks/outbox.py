@@ -1,0 +1,132 @@
+"""The outbox's SQL: one row for each task that still has to be handed over."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+from app.core import breakers
+from app.core.database import Transaction, as_json
+from app.core.lanes import NEW_FENCE, Room, due_rows, encode
+from app.core.passes import Pass
+from app.tasks.delivery import Delivery
+from app.tasks.targets import DESTINATION
+
+IN_FLIGHT = """(
+    (SELECT count(*) FROM ebbtide.tasks
+     WHERE target = targets.name AND state IN ('dispatched', 'running'))
+  + (SELECT count(*) FROM ebbtide.outbox o JOIN ebbtide.tasks ON id = task AND state = 'queued'
+     WHERE lane = 'target:' || targets.name AND due_at > ebbtide.now() AND fence IS NOT NULL)
+)"""
+"""SQL for how many of its `max_in_flight` places a row of `targets` has taken."""
+
+_LOCK_LIMITED = """
+SELECT name FROM ebbtide.targets WHERE name = ANY(:names) AND spec->>'max_in_flight' IS NOT NULL
+ORDER BY name FOR NO KEY UPDATE
+"""
+_PLACES_LEFT = f"""
+SELECT 'target:' || name, CAST(spec->>'max_in_flight' AS int) - {IN_FLIGHT}
+FROM ebbtide.targets WHERE name = ANY(:names)
+"""
+
+# A row that still has a fence was claimed by a worker that never came back, and may have sent it.
+_CLAIM = f"""
+WITH due AS (
+    SELECT task, lane, sum(weight) OVER (PARTITION BY lane ORDER BY due_at, task) - weight AS ahead
+    FROM ebbtide.outbox WHERE task = ANY({due_rows("outbox", "task")})
+), claimed AS (
+    UPDATE ebbtide.outbox SET due_at = ebbtide.now() + :lease, fence = {NEW_FENCE},
+        attempts = attempts + 1, may_have_arrived = may_have_arrived OR fence IS NOT NULL
+    WHERE task = ANY(ARRAY(
+        SELECT task FROM due JOIN json_each_text(:room) room ON room.key = lane
+        WHERE ahead < CAST(room.value AS int)
+    ))
+    RETURNING *
+)
+SELECT o.task, o.lane, o.fence, o.weight, o.attempts, o.orphan, o.may_have_arrived, o.last_error,
+    o.lane = ANY(:probes), t.state, t.rescues, date_part('epoch', ebbtide.now() - t.created_at),
+    t.state = 'queued' AND t.created_at + t.ttl <= ebbtide.now(), date_part('epoch', ebbtide.now()),
+    t.prompt, CAST(coalesce(a.spec->'model_params' || t.model_params, t.model_params) AS text),
+    CAST(t.metadata AS text), t.target, {DESTINATION}, t.agent,
+    CASE WHEN a.name IS NOT NULL THEN
+        CAST(json_build_object('name', a.name, 'system_prompt', a.spec->'system_prompt') AS text)
+    END,
+    t.vm, (SELECT CASE WHEN state = 'running' THEN desired ELSE state END
+           FROM ebbtide.vms WHERE id = t.vm)
+FROM claimed o JOIN ebbtide.tasks t ON t.id = o.task LEFT JOIN ebbtide.agents a ON a.name = t.agent
+"""
+
+_ACCEPT = """
+WITH handed AS (
+    DELETE FROM ebbtide.outbox o
+    USING json_to_recordset(:rows) AS a(task uuid, fence bigint, sent boolean, patience interval)
+    WHERE o.task = a.task AND o.fence = a.fence
+    RETURNING o.task, o.attempts - CAST(NOT sent AS int) AS attempts, patience
+)
+UPDATE ebbtide.tasks t SET attempts = t.attempts + handed.attempts,
+    state = CASE state WHEN 'queued' THEN 'dispatched' ELSE state END,
+    accepted_at = coalesce(accepted_at, ebbtide.now()),
+    check_at = CASE state WHEN 'queued' THEN ebbtide.now() + least(patience, timeout)
+                          ELSE check_at END
+FROM handed WHERE t.id = handed.task RETURNING t.id
+"""
+
+_DEFER = """
+UPDATE ebbtide.outbox o SET due_at = ebbtide.now() + d.wait, fence = NULL,
+    waiting_on = d.waiting_on, last_error = coalesce(d.error, o.last_error),
+    attempts = o.attempts - CAST(d.error IS NULL AS int),
+    may_have_arrived = o.may_have_arrived OR d.may_have_arrived
+FROM json_to_recordset(:rows) AS d(
+    task uuid, fence bigint, wait interval, waiting_on text, error text, may_have_arrived boolean)
+WHERE o.task = d.task AND o.fence = d.fence RETURNING o.task
+"""
+
+_STILL_OURS = """
+SELECT o.task FROM ebbtide.outbox o JOIN json_to_recordset(:rows) AS r(task uuid, fence bigint)
+    ON o.task = r.task AND o.fence = r.fence
+FOR UPDATE OF o
+"""
+
+_HURRY = """
+UPDATE ebbtide.outbox SET due_at = ebbtide.now() WHERE task = ANY(ARRAY(
+    SELECT task FROM ebbtide.tasks JOIN ebbtide.outbox ON task = id
+    WHERE vm = ANY(:vms) AND waiting_on = 'vm' AND fence IS NULL
+    FOR NO KEY UPDATE OF outbox SKIP LOCKED
+)) RETURNING task
+"""
+
+
+async def claim(tx: Transaction, room: Room, lease: timedelta) -> list[Delivery]:
+    room, probes = await breakers.admit(tx, await _within_limits(tx, room), lease)
+    rows = await tx.all(_CLAIM, room=encode(room), probes=probes, lease=lease)
+    return [*map(Delivery._make, rows)]
+
+
+async def _within_limits(tx: Transaction, room: Room) -> Room:
+    names = [lane.removeprefix("target:") for lane in room if lane.startswith("target:")]
+    # Counting in a second statement sees what the lock's last holder claimed.
+    limited = await tx.column(_LOCK_LIMITED, names=names) if names else []
+    left = await tx.all(_PLACES_LEFT, names=limited) if limited else ()
+    return {**room, **{lane: min(room[lane], places) for lane, places in left}}
+
+
+async def _fenced(tx: Transaction, sql: str, rows: Sequence[dict[str, Any]]) -> list[str]:
+    return await tx.column(sql, rows=as_json(rows)) if rows else []
+
+
+async def accept(tx: Transaction, rows: Sequence[dict[str, Any]]) -> list[str]:
+    """This and the next two return the tasks whose fence still stood."""
+    return await _fenced(tx, _ACCEPT, rows)
+
+
+async def defer(tx: Transaction, rows: Sequence[dict[str, Any]]) -> list[str]:
+    return await _fenced(tx, _DEFER, rows)
+
+
+async def still_ours(tx: Transaction, rows: Sequence[dict[str, Any]]) -> list[str]:
+    return await _fenced(tx, _STILL_OURS, rows)
+
+
+async def hurry(tx: Transaction, vms: list[str]) -> None:
+    """These VMs are awake, so the tasks that waited for them are due."""
+    if vms and await tx.all(_HURRY, vms=vms):
+        tx.wake(Pass.DELIVER)

@@ -1,0 +1,68 @@
+"""Targets are where tasks go, and agents are settings that tasks share."""
+
+from datetime import timedelta
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, Field
+
+from app.core import breakers, schema
+from app.core.database import Transaction
+from app.core.fields import Line, Model, SigningSecret, Text, Url, json_within, parse_timer
+from app.core.passes import Pass
+from app.core.resources import Resource
+from app.core.settings import Settings
+
+_MAX_SETTINGS_BYTES = 256 * 1024
+
+
+def _timer(text: str) -> str:
+    parse_timer(text)
+    return text
+
+
+class Target(Model):
+    url: Url
+    secret: SigningSecret
+    type: Line = "http"
+    """Sent with each delivery as `target_type`."""
+    max_in_flight: int | None = Field(None, ge=1, le=10**9)
+    """Counts tasks being delivered, dispatched or running."""
+    heartbeat_timeout: Annotated[str, AfterValidator(_timer)] | None = None
+    """Replaces the setting of that name. `off` is for executors that send no heartbeats."""
+
+    def patience(self, settings: Settings) -> timedelta | None:
+        """How long its tasks may be silent."""
+        own = self.heartbeat_timeout
+        return settings.heartbeat_timeout if own is None else parse_timer(own)
+
+
+class Agent(Model):
+    system_prompt: Annotated[Text, json_within(_MAX_SETTINGS_BYTES)] | None = None
+    model_params: Annotated[dict[str, Any], json_within(_MAX_SETTINGS_BYTES)] = {}
+
+
+class Targets(Resource[Target]):
+    noun, table, spec_type = "target", schema.targets, Target
+
+    async def after_put(self, tx: Transaction, name: str, old: Target | None, new: Target) -> None:
+        if old and (old.url, old.secret) != (new.url, new.secret):
+            await self.after_delete(tx, name)
+        tx.wake(Pass.DELIVER)
+
+    async def after_delete(self, tx: Transaction, name: str) -> None:
+        """What was failing is no longer there, so waiting tasks need not wait for it."""
+        await breakers.close(tx, f"target:{name}", f"rescue:target:{name}")
+        tx.wake(Pass.DELIVER)
+
+
+class Agents(Resource[Agent]):
+    noun, table, spec_type = "agent", schema.agents, Agent
+
+
+targets, agents = Targets(), Agents()
+
+DESTINATION = """CAST(coalesce(
+    (SELECT spec FROM ebbtide.targets WHERE name = t.target),
+    (SELECT executor || '{"type": "vm"}' FROM ebbtide.vms WHERE id = t.vm AND t.target IS NULL)
+) AS text)"""
+"""SQL for where the task `t` goes, for `targets.read`: its target, or else its VM's executor."""

@@ -1,0 +1,103 @@
+"""How a live task moves on: by a sign of life, or by its end. An ended task never changes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from app.core.database import Queries, Row, Transaction, as_json
+from app.core.passes import Pass
+from app.core.schema import LIVE_TASK
+from app.events.log import SYSTEM, Event, emit
+
+TerminalState = Literal["succeeded", "failed", "cancelled", "expired"]
+
+MAX_RESULT_BYTES = 2**20
+
+_END = f"""
+WITH ended AS (
+    UPDATE ebbtide.tasks t SET state = e.state, reason = e.reason, detail = e.detail,
+        result = e.result, ended_at = ebbtide.now(),
+        attempts = t.attempts + coalesce((SELECT attempts FROM ebbtide.outbox WHERE task = t.id), 0)
+    FROM json_to_recordset(:endings)
+        AS e(task uuid, state text, reason text, detail text, result jsonb)
+    WHERE t.id = e.task AND t.{LIVE_TASK}
+    RETURNING t.id, t.state, t.reason, t.vm, t.target, t.metadata,
+        t.vm IS NOT NULL AND t.state = ANY(t.recycle_vm_on) AS hooked
+), unqueued AS (
+    DELETE FROM ebbtide.outbox WHERE task = ANY(ARRAY(SELECT id FROM ended))
+), hooks AS (
+    INSERT INTO ebbtide.hooks (task, vm, trigger) SELECT id, vm, state FROM ended WHERE hooked
+)
+SELECT ended.*, (SELECT owner FROM ebbtide.vms WHERE id = ended.vm) AS owner,
+    (SELECT spec->>'max_in_flight' FROM ebbtide.targets WHERE name = ended.target) AS place_freed
+FROM ended
+"""
+
+# A callback can beat the delivery's 2xx, so it may be what shows that the task was accepted.
+_HEARD = f"""
+UPDATE ebbtide.tasks t SET heard_at = ebbtide.now(), rescues = 0,
+    state = CASE WHEN h.running THEN 'running' ELSE t.state END,
+    progress = coalesce(h.progress, t.progress),
+    accepted_at = coalesce(accepted_at, ebbtide.now()),
+    started_at = coalesce(started_at, CASE WHEN h.running THEN ebbtide.now() END),
+    check_at = CASE WHEN t.state = 'queued' THEN ebbtide.now() ELSE check_at END
+FROM json_to_recordset(:signs) AS h(task uuid, running boolean, progress jsonb)
+WHERE t.id = h.task AND t.{LIVE_TASK}
+RETURNING t.id, t.vm
+"""
+
+
+@dataclass(slots=True)
+class Ending:
+    task: str
+    state: TerminalState
+    reason: str | None = None
+    """A word for programs, or what the executor or operator said."""
+    detail: str | None = None
+    result: Any = None
+
+
+@dataclass(slots=True)
+class SignOfLife:
+    task: str
+    running: bool = True
+    progress: Any = None
+
+
+async def lock(tx: Transaction, ids: Sequence[str]) -> None:
+    """Anything that writes several tasks, or their outbox rows, starts here."""
+    await tx.run(
+        """
+        SELECT count(*) FROM (
+            SELECT FROM ebbtide.tasks WHERE id = ANY(CAST(:ids AS uuid[]))
+            ORDER BY id FOR NO KEY UPDATE
+        ) locked
+        """,
+        ids="{" + ",".join(ids) + "}",
+    )
+
+
+async def end(tx: Transaction, endings: Sequence[Ending], actor: str = SYSTEM) -> Sequence[Row]:
+    """Returns the tasks that were still live."""
+    ended = await tx.all(_END, endings=as_json(endings)) if endings else ()
+    await emit(tx, *(_event(task, actor) for task in ended))
+    if any(task.hooked for task in ended):
+        tx.wake(Pass.SWEEP)
+    if any(task.place_freed for task in ended):
+        tx.wake(Pass.DELIVER)
+    return ended
+
+
+async def hear(db: Queries, signs: Sequence[SignOfLife]) -> Sequence[Row]:
+    """Returns the tasks that were still live."""
+    return await db.all(_HEARD, signs=as_json(signs)) if signs else ()
+
+
+def expiry(task: str, may_have_arrived: bool, last_error: str | None) -> Ending:
+    reason = "delivery_unconfirmed" if may_have_arrived else "undelivered"
+    return Ending(task, "expired", reason, last_error)
+
+
+def _event(task: Row, actor: str) -> Event:
+    data = {name: getattr(task, name) for name in ("state", "reason", "vm", "owner", "metadata")}
+    return Event(f"task.{task.state}", {"task": task.id} | data, task=task.id, actor=actor)

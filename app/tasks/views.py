@@ -1,0 +1,135 @@
+"""Tasks as callers see them. A waiting task says what it waits on."""
+
+import re
+from datetime import datetime
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from app.core.database import Queries, as_json
+from app.core.fields import Duration, Line, Model, Name, TaskId, split_pair
+from app.tasks.outbox import IN_FLIGHT
+from app.tasks.service import unknown_task
+
+TaskState = Literal[
+    "queued", "dispatched", "running", "succeeded", "failed", "cancelled", "expired"
+]
+WaitingOn = Literal[
+    "orphan_sweep",
+    "delivery",
+    "vm",
+    "target_failing",
+    "target_full",
+    "target_busy",
+    "retry",
+    "worker",
+]
+
+_LITERAL = re.compile(r"true|false|-?(0|[1-9][0-9]*)(\.[0-9]+)?")
+
+_SUMMARY = f"""
+    t.id, t.state, t.reason, t.detail, t.target, t.vm, t.agent, t.metadata, t.retry_of, t.rescues,
+    t.created_at, t.accepted_at, t.started_at, t.heard_at, t.ended_at,
+    left(t.prompt, 120) AS prompt_start, t.attempts + coalesce(o.attempts, 0) AS attempts,
+    CASE WHEN t.state <> 'queued' THEN NULL
+         WHEN o.task IS NULL THEN 'orphan_sweep'
+         WHEN (SELECT state <> 'running' FROM ebbtide.vms WHERE id = t.vm) THEN 'vm'
+         WHEN o.fence IS NOT NULL AND o.due_at > ebbtide.now() THEN 'delivery'
+         WHEN b.probe_at IS NOT NULL THEN 'target_failing'
+         WHEN (SELECT CASE WHEN spec->>'max_in_flight' IS NOT NULL
+                           THEN {IN_FLIGHT} >= CAST(spec->>'max_in_flight' AS int) END
+               FROM ebbtide.targets WHERE name = t.target) THEN 'target_full'
+         ELSE coalesce(o.waiting_on, 'worker') END AS waiting_on,
+    coalesce(o.last_error, b.last_error) AS last_error, b.failing_since,
+    CASE WHEN o.task IS NOT NULL THEN greatest(o.due_at, b.probe_at) END AS next_attempt_at
+"""
+_DETAIL = """t.prompt, t.model_params, t.idempotency_key, t.ttl, t.timeout, t.recycle_vm_on,
+    t.last_active_at, t.progress, t.result"""
+_JOINS = "LEFT JOIN ebbtide.outbox o ON o.task = t.id LEFT JOIN ebbtide.breakers b USING (lane)"
+
+
+class TaskSummary(BaseModel):
+    id: str
+    state: TaskState
+    reason: str | None
+    detail: str | None
+    target: str | None
+    vm: str | None
+    agent: str | None
+    prompt_start: str
+    metadata: dict[str, Any]
+    retry_of: str | None
+    attempts: int
+    rescues: int
+    waiting_on: WaitingOn | None
+    last_error: str | None
+    failing_since: datetime | None
+    next_attempt_at: datetime | None
+    created_at: datetime
+    accepted_at: datetime | None
+    started_at: datetime | None
+    heard_at: datetime | None
+    ended_at: datetime | None
+
+
+class TaskView(TaskSummary):
+    prompt: str
+    model_params: dict[str, Any]
+    idempotency_key: str | None
+    ttl: Duration
+    timeout: Duration
+    recycle_vm_on: list[str]
+    last_active_at: datetime | None
+    progress: Any
+    result: Any
+
+
+class TaskPage(BaseModel):
+    tasks: list[TaskSummary]
+    next: str | None
+
+
+class TaskFilter(Model):
+    state: TaskState | None = None
+    target: Name | None = None
+    vm: Name | None = None
+    agent: Name | None = None
+    idempotency_key: Line | None = None
+    metadata: list[Line] = Field([], max_length=8)
+    """Each is `key=value`."""
+    cursor: TaskId | None = None
+    limit: int = Field(100, ge=1, le=1000)
+
+
+async def get_task(db: Queries, id: str) -> TaskView:
+    query = f"SELECT {_SUMMARY}, {_DETAIL} FROM ebbtide.tasks t {_JOINS} WHERE t.id = :id"
+    if (row := await db.first(query, id=id)) is None:
+        raise unknown_task(id)
+    return TaskView(**row._asdict())
+
+
+async def list_tasks(db: Queries, wanted: TaskFilter) -> TaskPage:
+    """Newest first."""
+    params = wanted.model_dump(exclude={"metadata"}, exclude_none=True)
+    where = [f"{name} = :{name}" for name in params if name not in ("cursor", "limit")]
+    if wanted.cursor:
+        where.append("id < :cursor")
+    for n, pair in enumerate(wanted.metadata):
+        where.append(f"metadata <> '{{}}' AND metadata @> ANY(CAST(:metadata_{n} AS jsonb[]))")
+        params[f"metadata_{n}"] = _readings(pair)
+    page = f"""
+        SELECT * FROM ebbtide.tasks WHERE {" AND ".join(where) or "true"}
+        ORDER BY id DESC LIMIT :limit + 1
+    """
+    rows = await db.all(f"SELECT {_SUMMARY} FROM ({page}) t {_JOINS} ORDER BY t.id DESC", **params)
+    tasks = [TaskSummary(**row._asdict()) for row in rows[: wanted.limit]]
+    return TaskPage(tasks=tasks, next=tasks[-1].id if len(rows) > wanted.limit else None)
+
+
+def _readings(pair: str) -> list[str]:
+    """`run=42` finds both the text "42" and the number 42."""
+    key, value = split_pair(pair)
+    readings = [as_json({key: value})]
+    if _LITERAL.fullmatch(value):
+        readings.append(f"{{{as_json(key)}: {value}}}")
+    return readings
