@@ -1,0 +1,1 @@
+"""Answers for operators: why something happened, what would have, and how the fleet is doing."""

@@ -1,0 +1,129 @@
+"""Brakes on the fleet as a whole: pausing, the rate cap, and the brake on a silent provider."""
+
+from collections import Counter
+from collections.abc import Sequence
+from datetime import timedelta
+
+from app.core.database import Queries, Transaction, as_json
+from app.core.errors import NotFound
+from app.core.hub import Hub
+from app.core.passes import Pass
+from app.core.schema import LIVE_VM
+from app.core.settings import Settings
+from app.events.log import Event, emit
+from app.lifecycle.evidence import Evidence
+from app.lifecycle.timetable import Brake, Timetable
+from app.vms.deadlines import Deadline
+from app.vms.signals import SILENCE
+
+SILENT_RECYCLES = 20
+_LOWEST_RATE_CAP = 100
+_RATE_RETRY = timedelta(seconds=20)
+
+SILENCED = f"""(heard_at <= ebbtide.now() - interval '{SILENCE.total_seconds():.0f} s'
+    AND silent_recycles >= {SILENT_RECYCLES})"""
+"""SQL for whether a row of `providers` has the brake on."""
+
+_RELEASE_HEARD = f"""
+UPDATE ebbtide.vms SET review_at = ebbtide.now(), brake = NULL WHERE id = ANY(ARRAY(
+    SELECT id FROM ebbtide.vms WHERE brake = '{Brake.SILENCE}'
+        AND provider = ANY(ARRAY(SELECT name FROM ebbtide.providers WHERE NOT {SILENCED}))
+    FOR NO KEY UPDATE SKIP LOCKED
+))
+"""
+
+_RESUME_PROVIDERS = f"""
+UPDATE ebbtide.providers SET lead_from = ebbtide.now(), heard_at = ebbtide.now(),
+    silent_recycles = 0, paused_at = CASE WHEN name = :name THEN NULL ELSE paused_at END
+WHERE name = coalesce(:name, name) AND ({SILENCED} OR name = :name AND paused_at IS NOT NULL)
+"""
+
+
+async def change_rules(tx: Transaction) -> None:
+    """Keeps the sweep out until this transaction ends, and then has it review every VM."""
+    await tx.run("UPDATE ebbtide.control SET rescan_after = ''")
+    tx.wake(Pass.SWEEP, Pass.DELETE)
+
+
+async def pause(hub: Hub, provider: str | None, actor: str) -> None:
+    """Stops automatic sleeps and deletes. Wakes go on."""
+    async with hub.db.transaction() as tx:
+        await _begin(tx, "paused", provider, actor)
+        stamp = "SET paused_at = coalesce(paused_at, ebbtide.now())"
+        if provider:
+            await tx.run(f"UPDATE ebbtide.providers {stamp} WHERE name = :name", name=provider)
+        else:
+            await tx.run(f"UPDATE ebbtide.control {stamp}")
+
+
+async def resume(hub: Hub, provider: str | None, actor: str) -> None:
+    """Undoes that pause, lifts the brake on silent providers, and grants a full lead time."""
+    async with hub.db.transaction() as tx:
+        await _begin(tx, "resumed", provider, actor)
+        await tx.run(_RESUME_PROVIDERS, name=provider)
+        if not provider:
+            await tx.run(
+                "UPDATE ebbtide.control SET paused_at = NULL, lead_from = ebbtide.now()"
+                " WHERE paused_at IS NOT NULL"
+            )
+
+
+async def _begin(tx: Transaction, verb: str, provider: str | None, actor: str) -> None:
+    await change_rules(tx)
+    if provider and not await tx.value(
+        "SELECT 1 FROM ebbtide.providers WHERE name = :n", n=provider
+    ):
+        raise NotFound(f"there is no provider {provider!r}; see `ebbtide provider list`")
+    await emit(tx, Event(f"fleet.{verb}", {"provider": provider}, actor=actor))
+
+
+async def release_heard(db: Queries) -> None:
+    """Has the sweep review the VMs that waited for their provider to be heard from."""
+    await db.run(_RELEASE_HEARD)
+
+
+async def ration(
+    tx: Transaction, settings: Settings, idle: Sequence[tuple[Evidence, Timetable]]
+) -> None:
+    """Withholds the idle recycles that are over a limit. The caller holds the rules' lock."""
+    if not idle:
+        return
+    room = await _room_this_minute(tx, settings, len(idle))
+    silent = await tx.all(
+        "SELECT name, silent_recycles FROM ebbtide.providers"
+        " WHERE name = ANY(:names) AND heard_at <= ebbtide.now() - :silence",
+        names=[*{vm.provider for vm, _ in idle}],
+        silence=SILENCE,
+    )
+    allowance = {name: SILENT_RECYCLES - spent for name, spent in silent}
+    taken: Counter[str] = Counter()
+    for vm, table in idle:
+        if vm.provider in allowance and taken[vm.provider] >= allowance[vm.provider]:
+            table.withhold(Deadline.RECYCLE, Brake.SILENCE)
+        elif taken.total() >= room:
+            table.withhold(Deadline.RECYCLE, Brake.RATE, vm.now + _RATE_RETRY)
+        else:
+            taken[vm.provider] += 1
+    if allowance:
+        await tx.run(
+            "UPDATE ebbtide.providers SET silent_recycles = silent_recycles + CAST(value AS int)"
+            " FROM json_each_text(:taken) WHERE name = key",
+            taken=as_json({name: taken[name] for name in allowance}),
+        )
+
+
+async def _room_this_minute(tx: Transaction, settings: Settings, wanted: int) -> int:
+    recent: int = await tx.value(
+        "SELECT count(*) FROM ebbtide.recycles"
+        " WHERE claimed_at > ebbtide.now() - interval '1 min' AND method = 'idle'"
+    )
+    cap = settings.recycle_per_minute or _LOWEST_RATE_CAP
+    if not settings.recycle_per_minute and recent + wanted > cap:
+        # A tenth of the fleet as it was a minute ago, counted only as far as the answer needs.
+        live = await tx.value(
+            f"SELECT count(*) FROM (SELECT FROM ebbtide.vms WHERE {LIVE_VM} AND NOT is_recycled"
+            " LIMIT :enough) fleet",
+            enough=10 * (recent + wanted),
+        )
+        cap = max(cap, (live + recent) // 10)
+    return cap - recent

@@ -1,0 +1,135 @@
+"""Changes resources, one or a whole file of them, in one audited transaction."""
+
+import uuid
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from app.core.errors import Conflict, Invalid, RemoteFailure
+from app.core.fields import Model, check_name
+from app.core.hub import Hub
+from app.core.resources import Resource
+from app.events.channels import ChannelError, Notification
+from app.events.log import Event, emit
+from app.lifecycle import brakes
+from app.lifecycle.rules import channels, policies, providers
+from app.tasks.targets import agents, targets
+from app.vms.policy import Policy
+
+MOST_MADE_DUE = 20
+
+KINDS: dict[str, Resource[Any]] = {
+    kind.table.name: kind for kind in (policies, providers, targets, agents, channels)
+}
+"""In the order that they are applied: a provider may name a policy."""
+
+_RULES = (policies, providers, channels)
+
+
+class Change(BaseModel):
+    kind: str
+    name: str
+    action: Literal["created", "updated", "unchanged"]
+    before: dict[str, Any] | None
+    after: dict[str, Any]
+    changed: list[str]
+    """The fields that differ, secret ones too."""
+
+
+class Applied(BaseModel):
+    changes: list[Change]
+    made_due: int
+    """How many VMs this makes due for recycling."""
+
+
+async def apply(
+    hub: Hub,
+    wanted: Mapping[str, Mapping[str, Model]],
+    actor: str,
+    *,
+    confirm: bool = False,
+    dry_run: bool = False,
+) -> Applied:
+    """Takes specs by kind and name. What it is not given, it leaves alone."""
+    specs = [(kind, *item) for key, kind in KINDS.items() for item in wanted.get(key, {}).items()]
+    # Counted before the lock is taken: on a large fleet it takes a while, and it is only a guard.
+    made_due = sum(
+        [
+            await policies.made_due(hub.db, n, spec)
+            for _, n, spec in specs
+            if isinstance(spec, Policy)
+        ]
+    )
+    if made_due > MOST_MADE_DUE and not (confirm or dry_run):
+        raise Conflict(
+            f"this would make {made_due} VMs due for recycling at once; "
+            "repeat it with --confirm (?confirm=true) if that is what you want",
+            count=made_due,
+        )
+
+    async with hub.db.transaction(dry_run=dry_run) as tx:
+        await tx.run("SELECT FROM ebbtide.control FOR UPDATE")
+        changes = [_change(k, name, await k.put(tx, name, spec), spec) for k, name, spec in specs]
+        made = [change for change in changes if change.action != "unchanged"]
+        if any(KINDS[change.kind] in _RULES for change in made):
+            await brakes.change_rules(tx)
+        await emit(tx, *(_event(change, actor) for change in made))
+    return Applied(changes=changes, made_due=made_due)
+
+
+def parse(document: Mapping[str, Mapping[str, object]]) -> dict[str, dict[str, Model]]:
+    """Specs by kind and name, from the same as plain data."""
+    parsed: dict[str, dict[str, Model]] = {}
+    for key, named in document.items():
+        if key not in KINDS:
+            raise Invalid(f"{key[:60]}: unknown section; there are {', '.join(KINDS)}")
+        for name, data in named.items():
+            try:
+                parsed.setdefault(key, {})[check_name(name)] = KINDS[key].parse(data)
+            except (Invalid, ValueError) as error:
+                raise Invalid(f"{key}.{name[:60]}: {error}") from None
+    return parsed
+
+
+async def delete(hub: Hub, kind: Resource[Any], name: str, actor: str) -> None:
+    async with hub.db.transaction() as tx:
+        if kind in _RULES:
+            await brakes.change_rules(tx)
+        await kind.delete(tx, name)
+        await emit(tx, Event(f"{kind.noun}.deleted", {"name": name}, actor=actor))
+
+
+async def try_channel(hub: Hub, name: str, owner: str | None, actor: str) -> None:
+    """Sends a test message now, and says why if the channel does not take it."""
+    channel, now = await channels.get(hub.db, name), await hub.db.now()
+    if channel.to and not owner:
+        raise Invalid(f"owner: channel {name!r} writes to VMs' owners, so name one to test with")
+    data = {"channel": name, "owner": owner}
+    async with hub.db.transaction() as tx:
+        await emit(tx, Event("channel.tested", data, actor=actor))
+    try:
+        await channel.send(hub, Notification(str(uuid.uuid4()), "channel.test", now, data), now)
+    except ChannelError as error:
+        raise RemoteFailure(f"channel {name!r} did not take the message: {error}") from None
+
+
+def _change(kind: Resource[Any], name: str, old: Model | None, new: Model) -> Change:
+    before, after = old.stored() if old else {}, new.stored()
+    changed = [field for field in after | before if before.get(field) != after.get(field)]
+    return Change(
+        kind=kind.table.name,
+        name=name,
+        action="created" if old is None else "updated" if changed else "unchanged",
+        before=old.model_dump(mode="json") if old else None,
+        after=new.model_dump(mode="json"),
+        changed=changed,
+    )
+
+
+def _event(change: Change, actor: str) -> Event:
+    data = {
+        "name": change.name,
+        "changed": {field: change.after.get(field) for field in change.changed},
+    }
+    return Event(f"{KINDS[change.kind].noun}.{change.action}", data, actor=actor)

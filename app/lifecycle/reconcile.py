@@ -1,0 +1,163 @@
+"""Checks each provider's health, and holds its listing against what is registered.
+
+A listing is only a hint. One that fails changes nothing, and a VM that it contradicts is looked up
+by itself, in the power pass, before anything about it changes.
+"""
+
+import asyncio
+import random
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+
+from app.core import breakers
+from app.core.database import Row, Transaction, as_json
+from app.core.drain import Work
+from app.core.errors import Refusal
+from app.core.fields import storable
+from app.core.lanes import NEW_FENCE, Room, due_rows, encode
+from app.core.passes import Counts, Pass
+from app.core.schema import LIVE_VM
+from app.lifecycle import adoption, remotes, strays
+from app.providers.base import Machine, Power, Provider, ProviderError
+
+PERIOD = timedelta(seconds=30)
+
+_LISTING_LIMIT = timedelta(minutes=5)
+_LOOKS_PER_LISTING = 1000  # An empty listing must not bury real wakes under lookups.
+
+_CLAIM = f"""
+UPDATE ebbtide.providers SET due_at = ebbtide.now() + :lease, fence = {NEW_FENCE}
+WHERE name = ANY({due_rows("providers", "name")})
+RETURNING name, lane, fence, CAST(spec AS text) AS spec, health_error, ebbtide.now() AS began_at
+"""
+
+_SETTLE = """
+UPDATE ebbtide.providers SET due_at = ebbtide.now() + :wait, fence = NULL,
+    health_error = :health_error, listing_error = :listing_error,
+    listed_at = CASE WHEN :listed THEN ebbtide.now() ELSE listed_at END
+WHERE name = :name AND fence = :fence RETURNING name
+"""
+
+_KNOWN = """
+SELECT id, ref, uid, state, origin, seen_at, due_at IS NULL AND state_since < :began_at AS settled
+FROM ebbtide.vms WHERE provider = :provider AND NOT is_recycled
+"""
+
+_PIN = """
+UPDATE ebbtide.vms v SET seen_at = ebbtide.now(), uid = coalesce(v.uid, p.uid)
+FROM json_to_recordset(:pins) AS p(id text, ref text, uid text)
+WHERE v.id = p.id AND v.ref = p.ref AND v.id = ANY(ARRAY(
+    SELECT id FROM ebbtide.vms WHERE id = ANY(:ids) FOR NO KEY UPDATE SKIP LOCKED
+))
+"""
+
+_ASK_FOR_A_LOOK = f"""
+UPDATE ebbtide.vms SET due_at = ebbtide.now() WHERE id = ANY(ARRAY(
+    SELECT id FROM ebbtide.vms WHERE id = ANY(:ids) AND due_at IS NULL AND {LIVE_VM}
+    FOR NO KEY UPDATE SKIP LOCKED
+))
+"""
+
+
+@dataclass(slots=True)
+class Listing:
+    machines: list[Machine] | None = None
+    health_error: str | None = None
+    listing_error: str | None = None
+    counts: Counts = field(default_factory=Counter)
+    took: timedelta = timedelta()
+
+
+class Reconciler(Work[Row, Listing]):
+    table = "providers"
+    width = 16
+
+    async def claim(self, room: Room) -> Sequence[Row]:
+        async with self.hub.db.transaction() as tx:
+            return await tx.all(_CLAIM, room=encode(room), lease=self.lease + PERIOD)
+
+    async def call(self, item: Row) -> Listing:
+        started = time.monotonic()
+        try:
+            provider = remotes.connect(self.hub, item.spec)
+            async with remotes.within_lease(self.hub):
+                await provider.check_health()
+        except (ProviderError, Refusal) as error:
+            return Listing(health_error=storable(str(error)))
+        if not provider.can_list:
+            return Listing()
+        try:
+            machines = await asyncio.wait_for(
+                provider.list_machines(), _LISTING_LIMIT.total_seconds()
+            )
+        except (ProviderError, TimeoutError) as error:
+            return Listing(listing_error=storable(str(error) or "timed out"))
+        counts = await self._compare(item, provider, machines)
+        return Listing(machines, counts=counts, took=timedelta(seconds=time.monotonic() - started))
+
+    async def settle(self, done: Sequence[tuple[Row, Listing]]) -> Counts:
+        counts: Counts = Counter()
+        for item, listing in done:
+            async with self.hub.db.transaction() as tx:
+                if not await tx.value(
+                    _SETTLE,
+                    name=item.name,
+                    fence=item.fence,
+                    wait=max(PERIOD, listing.took * 20),  # A huge fleet is listed less often.
+                    listed=listing.machines is not None,
+                    health_error=listing.health_error,
+                    listing_error=listing.listing_error,
+                ):
+                    continue
+                if listing.health_error:
+                    await breakers.trip(tx, f"provider:{item.name}", listing.health_error)
+                elif item.health_error:
+                    await breakers.close(tx, f"provider:{item.name}")
+                    tx.wake(Pass.DELETE)
+            failed = listing.health_error or listing.listing_error
+            counts += listing.counts + Counter(["failed" if failed else "checked"])
+        return counts
+
+    async def _compare(self, item: Row, provider: Provider[Any], machines: list[Machine]) -> Counts:
+        present = {m.ref: m for m in machines if m.power is not Power.DELETING}
+        by_uid = {m.uid: m for m in present.values() if m.uid}
+        known = await self.hub.db.all(_KNOWN, provider=item.name, began_at=item.began_at)
+        pins, doubted, matched = [], [], {}
+        for vm in known:
+            machine = by_uid.get(vm.uid) if vm.uid else present.get(vm.ref)
+            if machine:
+                matched[machine.ref] = vm
+            if machine and not vm.seen_at:
+                pins.append({"id": vm.id, "ref": vm.ref, "uid": machine.uid})
+            if vm.settled and (not machine or machine.power not in (vm.state, Power.CHANGING)):
+                doubted.append(vm.id)
+
+        looks = random.sample(doubted, min(len(doubted), _LOOKS_PER_LISTING))
+        unmatched = [machine for ref, machine in present.items() if ref not in matched]
+        async with self.hub.db.transaction() as tx:
+            if not await _still_ours(tx, item):
+                return Counter()
+            await tx.run(_PIN, pins=as_json(pins), ids=[pin["id"] for pin in pins])
+            await tx.run(_ASK_FOR_A_LOOK, ids=looks)
+            if looks:
+                tx.wake(Pass.POWER)
+            unowned = await strays.find_leaks(tx, item.name, unmatched, item.began_at)
+
+        adopted: set[str] = set()
+        if selector := provider.spec.adopt:
+            ours = [(vm.id, present[ref]) for ref, vm in matched.items() if vm.origin == "adopted"]
+            taken = {vm.ref for vm in known}
+            free = [machine for machine in unowned if machine.ref not in taken]
+            adopted = await adoption.adopt(self.hub, item.name, selector, free, ours)
+        await strays.remember(self.hub, item.name, [m for m in unowned if m.ref not in adopted])
+        return Counter(listed=len(machines), doubted=len(doubted), adopted=len(adopted))
+
+
+async def _still_ours(tx: Transaction, item: Row) -> bool:
+    """A PUT since the claim may have pointed this name at other machines."""
+    query = "SELECT CAST(spec AS text) FROM ebbtide.providers WHERE name = :name"
+    return bool(await tx.value(query, name=item.name) == item.spec)

@@ -1,0 +1,121 @@
+"""The first and last stages of a recycle, which touch only the database.
+
+A claim writes the VM's row, as signals, holds and new tasks do: each of those wins or is refused.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from redis import RedisError
+
+from app.core.database import Transaction, as_json
+from app.core.hub import Hub
+from app.core.metrics import RECYCLES
+from app.core.passes import Pass
+from app.core.schema import LIVE_TASK, LIVE_VM
+from app.events.log import SYSTEM, emit, vm_event
+from app.lifecycle.evidence import Evidence
+from app.tasks import transitions
+from app.tasks.transitions import Ending
+from app.vms import deadlines, debounce, registry
+
+_CLAIM = f"""
+WITH claimed AS (
+    UPDATE ebbtide.vms v SET state = 'recycling', state_since = ebbtide.now(),
+        decision = 'already_recycled', review_at = NULL, withheld = NULL, brake = NULL,
+        due_at = NULL, fence = NULL
+    FROM json_to_recordset(:claims) AS c(vm text, method text, actor text, grounds jsonb)
+    WHERE v.id = c.vm AND v.{LIVE_VM}
+    RETURNING c.*, v.provider, c.method = 'external' AS gone
+)
+INSERT INTO ebbtide.recycles
+    (vm, provider, method, actor, automatic, grounds, stage, remote_deleted, due_at)
+SELECT vm, provider, method, actor, actor = '{SYSTEM}', grounds,
+    CASE WHEN gone THEN 'finalize' ELSE 'delete' END, gone, ebbtide.now()
+FROM claimed
+"""
+
+_FINALIZE = """
+WITH finished AS (
+    UPDATE ebbtide.recycles SET stage = 'done', due_at = NULL, fence = NULL
+    WHERE vm = ANY(:ids) AND stage = 'finalize' RETURNING *
+)
+UPDATE ebbtide.vms v SET state = 'recycled', is_recycled = true, leaked = NOT r.remote_deleted,
+    state_since = ebbtide.now(), executor = NULL
+FROM finished r WHERE v.id = r.vm
+RETURNING v.id, v.provider, v.owner, v.leaked, r.method, r.actor, r.grounds, r.attempts, r.errors,
+    r.remote_deleted, r.recycle_delete_exhausted, r.snapshot
+"""
+_AUDITED = (
+    "method",
+    "attempts",
+    "errors",
+    "remote_deleted",
+    "recycle_delete_exhausted",
+    "snapshot",
+)
+
+
+@dataclass(slots=True)
+class Claim:
+    vm: Evidence
+    method: str
+    """idle, expired, max_lifetime, hook, external, manual or force."""
+    reason: str
+    actor: str = SYSTEM
+    warned: bool = False
+
+
+async def claim(tx: Transaction, claims: Sequence[Claim]) -> None:
+    """The caller has locked these VMs, and read their evidence since."""
+    if claims:
+        rows = [
+            {"vm": c.vm.id, "method": c.method, "actor": c.actor, "grounds": _grounds(c)}
+            for c in claims
+        ]
+        await tx.run(_CLAIM, claims=as_json(rows))
+        tx.wake(Pass.DELETE)
+
+
+async def finalize(hub: Hub, ids: Sequence[str]) -> None:
+    """One transaction, safe to repeat: the VM is recycled, its tasks end, the record is kept."""
+    async with hub.db.transaction() as tx:
+        await registry.lock(tx, ids)
+        vms = await tx.all(_FINALIZE, ids=[*ids])
+        open_tasks = await tx.column(
+            f"SELECT id FROM ebbtide.tasks WHERE vm = ANY(:ids) AND {LIVE_TASK}"
+            " ORDER BY id FOR NO KEY UPDATE",
+            ids=[vm.id for vm in vms],
+        )
+        await transitions.end(tx, [Ending(id, "cancelled", "vm_recycled") for id in open_tasks])
+        await tx.run(
+            "DELETE FROM ebbtide.breakers WHERE lane = ANY(:lanes)",
+            lanes=[f"{kind}:{vm.id}" for vm in vms for kind in ("vm", "rescue:vm")],
+        )
+        events = []
+        for vm in vms:
+            record = vm.grounds | {name: getattr(vm, name) for name in _AUDITED}
+            events.append(vm_event("vm.recycled", vm, vm.actor, actor=vm.actor, **record))
+            if vm.leaked:
+                events.append(vm_event("vm.leaked", vm, reason=(vm.errors or [None])[-1]))
+        await emit(tx, *events)
+
+    for vm in vms:
+        RECYCLES.labels(vm.method, "leaked" if vm.leaked else "deleted").inc()
+    await debounce.bury(hub.redis, ids)
+    with suppress(RedisError):
+        await deadlines.clear(hub.redis, ids)
+
+
+def _grounds(claim: Claim) -> dict[str, Any]:
+    vm = claim.vm
+    receipt = {"channel": vm.warning_channel, "at": vm.warning_taken_at, "stated": vm.stated_at}
+    return {
+        "reason": claim.reason,
+        "policy": vm.policy_name,
+        "last_active_at": vm.last_active_at,
+        "last_signal": vm.last_signal,
+        "warning": receipt if claim.warned else None,
+    }

@@ -1,0 +1,44 @@
+"""Puts back the deadlines that Redis has lost. It only adds, so it overwrites nothing newer."""
+
+from collections import Counter
+
+from app.core.hub import Hub
+from app.core.passes import Counts, Pass
+from app.lifecycle import evidence
+from app.lifecycle.timetable import plan
+from app.vms import deadlines
+
+_INTACT = "ebbtide:deadlines-checked"
+_CHECK_EVERY_SECONDS = 3600
+
+
+class DeadlineRepairer:
+    def __init__(self, hub: Hub) -> None:
+        self.hub = hub
+
+    async def repair(self, *, dry_run: bool = False) -> Counts:
+        counts: Counts = Counter(checked=0, missing=0, repaired=0)
+        async for vms in evidence.live_pages(self.hub.db):
+            present = await deadlines.present(self.hub.redis, [vm.id for vm in vms])
+            wanted = {vm.id: plan(vm).deadlines(vm) for vm in vms}
+            missing = {
+                id: {kind: at for kind, at in times.items() if kind not in present[id]}
+                for id, times in wanted.items()
+            }
+            counts["checked"] += len(vms)
+            counts["missing"] += sum(map(len, missing.values()))
+            if not dry_run:
+                counts["repaired"] += await deadlines.add_missing(self.hub.redis, missing)
+        if counts["repaired"]:
+            self.hub.wakeups.wake(Pass.SWEEP)
+        return counts
+
+    async def repair_if_due(self) -> Counts:
+        """The marker expires by itself and is lost with Redis's data: either calls for a repair."""
+        if not await self.hub.redis.set(_INTACT, 1, nx=True, ex=_CHECK_EVERY_SECONDS):
+            return Counter()
+        try:
+            return await self.repair()
+        except BaseException:
+            await self.hub.redis.delete(_INTACT)
+            raise

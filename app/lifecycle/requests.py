@@ -1,0 +1,132 @@
+"""Recycles that someone asks for by name, and the delete that follows a recycled VM's reconnect.
+
+They run the Recycler's own steps, in the caller's process, so that the caller hears the outcome.
+"""
+
+from datetime import timedelta
+from typing import Literal
+
+from app.core.database import Row, Transaction
+from app.core.errors import Conflict
+from app.core.hub import Hub
+from app.core.passes import Pass
+from app.events.log import SYSTEM, emit, vm_event
+from app.lifecycle import evidence, recycles, strays
+from app.lifecycle.recycle_steps import Job, Progress, Step, take
+from app.lifecycle.recycler import Recycler
+from app.vms import debounce, operations, registry, signals
+from app.vms.debounce import Signal
+
+Result = Literal["recycled", "already_recycled", "in_progress"]
+
+_COMPENSATION_GAP = timedelta(seconds=30)
+
+# Force does not wait for a retry time, or for a lease. Naming a VM also lifts a pause on it.
+_TAKE_OVER = """
+UPDATE ebbtide.recycles SET automatic = false,
+    method = CASE WHEN :force AND stage <> 'finalize' THEN 'force' ELSE method END,
+    actor = CASE WHEN :force AND stage <> 'finalize' THEN :actor ELSE actor END,
+    stage = CASE WHEN :force AND stage = 'watch' THEN 'finalize' ELSE stage END
+WHERE vm = :id RETURNING :force OR stage = 'finalize' OR due_at <= ebbtide.now()
+"""
+
+_ASK_FOR_CLEANUP = """
+UPDATE ebbtide.recycles SET stage = 'cleanup', due_at = ebbtide.now(), fence = NULL,
+    cleanup_at = ebbtide.now(), cleanup_by = :actor, automatic = :automatic
+WHERE vm = :id AND CASE WHEN :automatic
+    THEN stage = 'done' AND method <> 'external'
+        AND coalesce(cleanup_at <= ebbtide.now() - :gap, true)
+        AND (SELECT origin <> 'forgotten' FROM ebbtide.vms WHERE id = :id)
+    ELSE true END
+RETURNING vm
+"""
+
+
+async def recycle(hub: Hub, id: str, actor: str, *, force: bool = False) -> Result:
+    """Raises `RemoteDeleteError` if the delete failed and will be retried."""
+    recycler = Recycler(hub)
+    async with hub.db.transaction() as tx:
+        await strays.claim_if_named(tx, id, actor)
+        if (vm := await registry.lock_one(tx, id)).state == "recycled":
+            return "already_recycled"
+        if vm.state != "recycling":
+            (found,) = await evidence.gather(tx, [id])
+            method = "force" if force else "manual"
+            await recycles.claim(tx, [recycles.Claim(found, method, f"{actor} asked", actor)])
+        await emit(tx, vm_event("vm.recycle_requested", vm, actor, force=force))
+        ours = await tx.value(_TAKE_OVER, id=id, actor=actor, force=force)
+        jobs = await recycler.lease_steps(tx, [id] if ours else [])
+    await debounce.bury(hub.redis, [id])
+
+    while jobs:
+        if jobs[0].step is not Step.FINALIZE:
+            progress = await _run(recycler, jobs[0])
+            if progress.stage == "watch" and force:  # Accepted is as far as force waits.
+                return await recycle(hub, id, actor, force=True)
+            if progress.stage != "finalize":
+                jobs = await _continue(recycler, id, progress)
+                continue
+        await recycles.finalize(hub, [id])
+        break
+    state = await hub.db.value("SELECT state FROM ebbtide.vms WHERE id = :id", id=id)
+    return "recycled" if state == "recycled" else "in_progress"
+
+
+async def force_recycle(hub: Hub, id: str, actor: str) -> Result:
+    """One remote delete, then the final stage even if that failed. Every other error propagates."""
+    return await recycle(hub, id, actor, force=True)
+
+
+async def delete_leaked(hub: Hub, id: str, actor: str) -> Result:
+    """One more delete for a leaked VM, outside its five."""
+    recycler = Recycler(hub)
+    async with hub.db.transaction() as tx:
+        vm = await registry.lock_one(tx, id)
+        if vm.state != "recycled":
+            raise Conflict(f"VM {id!r} is {vm.state}, not leaked")
+        if not await tx.value("SELECT leaked FROM ebbtide.vms WHERE id = :id", id=id):
+            return "already_recycled"
+        await _ask_for_cleanup(tx, vm, actor)
+        (job,) = await recycler.lease_steps(tx, [id])
+    progress = await _run(recycler, job)
+    if progress.error:
+        raise progress.error
+    return "recycled" if progress.gone else "in_progress"
+
+
+async def connect(hub: Hub, id: str, executor_url: str | None = None) -> None:
+    """A keep-awake that always asks PostgreSQL. A recycled VM is refused, and deleted again."""
+    refused = await signals.record(hub, Signal.KEEP_AWAKE, [id], "a connection", debounced=False)
+    if refused.gone:
+        async with hub.db.transaction() as tx:
+            await _ask_for_cleanup(tx, await registry.lock_one(tx, id), SYSTEM)
+    refused.raise_for_one()
+    if executor_url:
+        async with hub.db.transaction() as tx:
+            await operations.move_executor(tx, id, executor_url)
+
+
+async def _ask_for_cleanup(tx: Transaction, vm: Row, actor: str) -> None:
+    params = {"actor": actor, "automatic": actor == SYSTEM, "gap": _COMPENSATION_GAP}
+    if await tx.value(_ASK_FOR_CLEANUP, id=vm.id, **params):
+        await emit(tx, vm_event("vm.cleanup_requested", vm, actor))
+        tx.wake(Pass.DELETE)
+
+
+async def _run(recycler: Recycler, job: Job) -> Progress:
+    progress = await take(recycler.hub, job)
+    await recycler.record([(job, progress)])
+    recycler.hub.wakeups.wake(Pass.DELETE)
+    return progress
+
+
+async def _continue(recycler: Recycler, id: str, progress: Progress) -> list[Job]:
+    """The next step, if it is due at once and no worker has taken it."""
+    if progress.error:
+        raise type(progress.error)(f"{progress.error}; Ebbtide will try again")
+    async with recycler.hub.db.transaction() as tx:
+        ids = await tx.column(
+            "SELECT vm FROM ebbtide.recycles WHERE vm = :id AND due_at <= ebbtide.now() FOR UPDATE",
+            id=id,
+        )
+        return await recycler.lease_steps(tx, ids)
