@@ -1,0 +1,23 @@
+"""Celery's settings. The broker, like all of Ebbtide's own, comes from app.core.settings."""
+
+from app.core.passes import Pass
+
+# Each tick triggers one pass: `recover_orphans`, `recycle_idle_vms`, `deliver_tasks` and the rest.
+beat_schedule = {kind.value: {"task": kind.task_name, "schedule": kind.period} for kind in Pass}
+beat_scheduler = "celery.beat:Scheduler"  # In memory: there is nothing to lose, and no file.
+
+# A slot for every kind of pass, so that none waits for another, and two for a second delivery pass
+# and for handovers. Passes wait on the network, so this does not follow the number of cores.
+worker_concurrency = len(Pass) + 2
+worker_prefetch_multiplier = 1
+worker_send_task_events = True  # Flower shows each pass, with its counts.
+worker_redirect_stdouts = False
+
+# A message is only a wake-up. What matters is in PostgreSQL, so there is no result backend.
+task_ignore_result = True
+accept_content = ["json"]
+
+broker_connection_retry_on_startup = True
+broker_connection_max_retries = None
+control_exchange = "ebbtide"
+event_exchange = "ebbtide.events"

@@ -1,0 +1,128 @@
+"""Scoped bearer tokens. Only a digest is stored, so a token is shown once, when it is made."""
+
+import hashlib
+import hmac
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from enum import StrEnum
+from typing import Self
+
+from pydantic import BaseModel, model_validator
+
+from app.core.database import Queries
+from app.core.errors import Conflict, NotFound, Unauthenticated
+from app.core.fields import Duration, Model, Name
+from app.core.hub import Hub
+from app.events.log import Event, emit
+from app.tasks.delivery import callback_token
+from app.vms import registry
+
+_SHOWN = "name, scopes, vm, created_at, expires_at"
+
+
+class Scope(StrEnum):
+    ADMIN = "admin"
+    READ = "read"
+    SUBMIT = "submit"
+    SIGNAL = "signal"
+    METRICS = "metrics"
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    actor: str
+    """Its name in the audit log."""
+    scopes: frozenset[str] = frozenset()
+    vm: str | None = None
+    task: str | None = None
+
+    def may(self, *scopes: Scope) -> bool:
+        return not self.scopes.isdisjoint((Scope.ADMIN, *scopes))
+
+
+class TokenRequest(Model):
+    name: Name
+    scopes: list[Scope] = []
+    vm: Name | None = None
+    """Instead of scopes: the token reports for this VM alone."""
+    expires_in: Duration | None = None
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if bool(self.scopes) == bool(self.vm):
+            raise ValueError(f"give either scopes ({', '.join(Scope)}) or a vm")
+        return self
+
+
+class Token(BaseModel):
+    name: str
+    scopes: list[Scope]
+    vm: str | None
+    created_at: datetime
+    expires_at: datetime | None
+
+
+class NewToken(Token):
+    token: str
+
+
+async def identify(hub: Hub, token: str, task: str | None = None) -> Caller:
+    """`task` is the task that the request is about: a callback token is good for that one only."""
+    settings = hub.settings
+    if _same(token, settings.admin_token):
+        return Caller("admin", frozenset([Scope.ADMIN]))
+    if _same(token, settings.metrics_token):
+        return Caller("metrics", frozenset([Scope.METRICS]))
+    if task and _same(token, callback_token(await hub.signer(), task)):
+        return Caller("executor", task=task)
+    found = await hub.db.first(
+        "SELECT name, scopes, vm FROM ebbtide.tokens"
+        " WHERE digest = :digest AND coalesce(expires_at > ebbtide.now(), true)",
+        digest=_digest(token),
+    )
+    if found is None:
+        raise Unauthenticated("this token is unknown, expired, revoked, or for another task")
+    return Caller(f"token:{found.name}", frozenset(found.scopes), vm=found.vm)
+
+
+async def create(hub: Hub, wanted: TokenRequest, actor: str) -> NewToken:
+    token = "ebt_" + secrets.token_urlsafe(32)
+    async with hub.db.transaction() as tx:
+        if wanted.vm:
+            await registry.lock_live(tx, wanted.vm)
+        row = await tx.first(
+            f"""
+            INSERT INTO ebbtide.tokens (name, digest, scopes, vm, expires_at)
+            VALUES (:name, :digest, :scopes, :vm, ebbtide.now() + CAST(:expires_in AS interval))
+            ON CONFLICT (name) DO NOTHING RETURNING {_SHOWN}
+            """,
+            **dict(wanted)
+            | {"scopes": sorted({*map(str, wanted.scopes)}), "digest": _digest(token)},
+        )
+        if row is None:
+            raise Conflict(f"there is already a token {wanted.name!r}; revoke it, or pick a name")
+        await emit(tx, Event("token.created", row._asdict(), vm=wanted.vm, actor=actor))
+    return NewToken(**row._asdict(), token=token)
+
+
+async def listed(db: Queries, after: str, limit: int) -> Sequence[Token]:
+    query = f"SELECT {_SHOWN} FROM ebbtide.tokens WHERE name > :after ORDER BY name LIMIT :limit"
+    return [Token(**row._asdict()) for row in await db.all(query, after=after, limit=limit)]
+
+
+async def revoke(hub: Hub, name: str, actor: str) -> None:
+    async with hub.db.transaction() as tx:
+        row = await tx.first("DELETE FROM ebbtide.tokens WHERE name = :n RETURNING vm", n=name)
+        if row is None:
+            raise NotFound(f"there is no token {name!r}; see `ebbtide token list`")
+        await emit(tx, Event("token.revoked", {"name": name}, vm=row.vm, actor=actor))
+
+
+def _digest(token: str) -> bytes:
+    return hashlib.sha256(token.encode()).digest()
+
+
+def _same(given: str, expected: str | None) -> bool:
+    return expected is not None and hmac.compare_digest(given.encode(), expected.encode())

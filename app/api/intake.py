@@ -1,0 +1,65 @@
+"""What every request goes through before its route: cheap refusals, and strict JSON."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import orjson
+from fastapi import APIRouter, Request, Response
+from fastapi.routing import APIRoute
+from starlette.datastructures import MutableHeaders
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from app.api.auth import NO_TOKEN
+from app.api.problems import DOCUMENTED, problem
+
+MAX_BODY_BYTES = 32 * 2**20
+MAX_FORM_BYTES = 2**20
+
+
+class Intake:
+    def __init__(self, app: ASGIApp) -> None:
+        self.app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self.app(scope, receive, send)
+        headers, limit = MutableHeaders(scope=scope), MAX_FORM_BYTES
+        if scope["path"].startswith("/v1/"):
+            if "authorization" not in headers:
+                return await problem(401, NO_TOKEN)(scope, receive, send)
+            headers["content-type"] = "application/json"  # Whatever `curl -d` calls it.
+            limit = MAX_BODY_BYTES
+        too_large = f"the body is over the limit of {limit // 2**20} MiB"
+        if int(headers.get("content-length", 0)) > limit:
+            return await problem(413, too_large)(scope, receive, send)
+
+        async def bounded() -> Message:
+            nonlocal limit
+            message = await receive()
+            limit -= len(message.get("body", b""))
+            if limit < 0:
+                raise HTTPException(413, too_large)
+            return message
+
+        return await self.app(scope, bounded, send)
+
+
+class _StrictRequest(Request):
+    async def json(self) -> Any:
+        """Unlike the standard parser, refuses NaN, half a surrogate pair and endless nesting."""
+        return orjson.loads(await self.body())
+
+
+class _StrictRoute(APIRoute):
+    def get_route_handler(self) -> Callable[[Request], Any]:
+        handle: Callable[[Request], Awaitable[Response]] = super().get_route_handler()
+
+        async def strictly(request: Request) -> Response:
+            return await handle(_StrictRequest(request.scope, request.receive))
+
+        return strictly
+
+
+def json_router(tag: str, prefix: str = "/v1") -> APIRouter:
+    return APIRouter(prefix=prefix, tags=[tag], route_class=_StrictRoute, responses=DOCUMENTED)

@@ -1,0 +1,86 @@
+"""The installation as a whole: its status, its brakes, its log and its tokens."""
+
+from typing import Annotated
+
+from fastapi import Query
+from pydantic import BaseModel, Field
+
+from app.access import tokens
+from app.access.tokens import NewToken, Token, TokenRequest
+from app.api.auth import READERS, Admin, TheHub
+from app.api.intake import json_router
+from app.core.fields import Line, Model, Name, TaskId
+from app.events import log
+from app.events.log import LoggedEvent
+from app.lifecycle import brakes
+from app.lifecycle.status import Status, status
+
+router = json_router("fleet")
+
+_TOKENS_PER_PAGE = 1000
+
+
+class Pause(Model):
+    provider: Name | None = None
+
+
+class EventFilter(Model):
+    vm: Name | None = None
+    task: TaskId | None = None
+    type: Line | None = None
+    actor: Line | None = None
+    cursor: int | None = Field(None, ge=0, lt=2**63)
+    limit: int = Field(100, ge=1, le=1000)
+
+
+class EventPage(BaseModel):
+    events: list[LoggedEvent]
+    next: int | None
+
+
+class TokenPage(BaseModel):
+    tokens: list[Token]
+    next: str | None
+
+
+@router.get("/status", dependencies=READERS)
+async def get_status(hub: TheHub) -> Status:
+    return await status(hub)
+
+
+@router.post("/pause", status_code=204)
+async def pause(hub: TheHub, caller: Admin, body: Pause | None = None) -> None:
+    """Stops automatic sleeps and deletes. Wakes go on."""
+    await brakes.pause(hub, body.provider if body else None, caller.actor)
+
+
+@router.post("/resume", status_code=204)
+async def resume(hub: TheHub, caller: Admin, body: Pause | None = None) -> None:
+    """Undoes that pause, and lifts the brake on a silent provider. A full lead time follows."""
+    await brakes.resume(hub, body.provider if body else None, caller.actor)
+
+
+@router.get("/events", dependencies=READERS)
+async def list_events(hub: TheHub, wanted: Annotated[EventFilter, Query()]) -> EventPage:
+    """The audit log, newest first."""
+    events = await log.history(
+        hub.db, before=wanted.cursor, **wanted.model_dump(exclude={"cursor"})
+    )
+    return EventPage(events=[*events], next=events[-1].id if len(events) == wanted.limit else None)
+
+
+@router.post("/tokens", status_code=201)
+async def create_token(hub: TheHub, caller: Admin, wanted: TokenRequest) -> NewToken:
+    """The only time that the token itself is shown."""
+    return await tokens.create(hub, wanted, caller.actor)
+
+
+@router.get("/tokens")
+async def list_tokens(hub: TheHub, _: Admin, cursor: Name | None = None) -> TokenPage:
+    page = [*await tokens.listed(hub.db, cursor or "", _TOKENS_PER_PAGE)]
+    return TokenPage(tokens=page, next=page[-1].name if len(page) == _TOKENS_PER_PAGE else None)
+
+
+@router.delete("/tokens/{name}", status_code=204)
+async def revoke_token(hub: TheHub, caller: Admin, name: Name) -> None:
+    await tokens.revoke(hub, name, caller.actor)

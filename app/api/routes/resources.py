@@ -1,0 +1,111 @@
+"""Providers, targets, agents, policies and channels: the same four calls for each."""
+
+from typing import Annotated, Any
+
+from fastapi import Body, Response
+
+from app.api.auth import READERS, Admin, TheHub
+from app.api.intake import json_router
+from app.core.fields import Line, Model, Name
+from app.core.resources import Resource
+from app.events.channels import Apprise, Webhook
+from app.lifecycle import catalog
+from app.lifecycle.catalog import Applied
+from app.providers.base import Mode
+from app.providers.http import HttpProvider
+
+router = json_router("resources")
+
+_Spec = dict[str, Any]
+
+
+class ChannelTest(Model):
+    owner: Line | None = None
+    """Whom to write to, for a channel with `to: owner`."""
+
+
+class ModeChange(Model):
+    mode: Mode
+
+
+def _schema(kind: Resource[Any]) -> dict[str, Any]:
+    """The body for the OpenAPI document. A provider's other kinds are in the reference."""
+    variants: list[type[Model]] = {
+        "provider": [HttpProvider.spec_type],
+        "channel": [Webhook, Apprise],
+    }.get(kind.noun) or [kind.spec_type]  # type: ignore[assignment]
+    schemas = [variant.model_json_schema() for variant in variants]
+    for schema in schemas:
+        if adoption := schema.pop("$defs", {}).get("Adoption"):
+            schema["properties"]["adopt"] = adoption
+    return {"requestBody": {"content": {"application/json": {"schema": {"anyOf": schemas}}}}}
+
+
+def _shown(name: str, spec: Model) -> _Spec:
+    return {"name": name, **spec.model_dump(mode="json")}
+
+
+def _add_routes(plural: str, kind: Resource[Any]) -> None:
+    one = f"/{plural}/{{name}}"
+
+    @router.get(f"/{plural}", name=f"list_{plural}", dependencies=READERS)
+    async def list_all(hub: TheHub) -> dict[str, list[_Spec]]:
+        return {plural: [_shown(*named) for named in await kind.all(hub.db)]}
+
+    @router.get(one, name=f"get_{kind.noun}", dependencies=READERS)
+    async def get(hub: TheHub, name: Name) -> _Spec:
+        """Secrets are masked."""
+        return _shown(name, await kind.get(hub.db, name))
+
+    @router.put(one, name=f"put_{kind.noun}", openapi_extra=_schema(kind), responses={201: {}})
+    async def put(
+        hub: TheHub,
+        caller: Admin,
+        name: Name,
+        body: Annotated[_Spec, Body()],
+        response: Response,
+        confirm: bool = False,
+    ) -> _Spec:
+        """Replaces it whole: a field that is left out takes its default."""
+        spec = kind.parse(body)
+        applied = await catalog.apply(hub, {plural: {name: spec}}, caller.actor, confirm=confirm)
+        response.status_code = 201 if applied.changes[0].action == "created" else 200
+        return _shown(name, spec)
+
+    @router.delete(one, name=f"delete_{kind.noun}", status_code=204)
+    async def delete(hub: TheHub, caller: Admin, name: Name) -> None:
+        await catalog.delete(hub, kind, name, caller.actor)
+
+
+for _plural, _kind in catalog.KINDS.items():
+    _add_routes(_plural, _kind)
+
+
+@router.post("/apply")
+async def apply(
+    hub: TheHub,
+    caller: Admin,
+    document: dict[str, dict[str, _Spec]],
+    confirm: bool = False,
+    dry_run: bool = False,
+) -> Applied:
+    """Puts many resources, by kind and name: all of them or none."""
+    wanted = catalog.parse(document)
+    return await catalog.apply(hub, wanted, caller.actor, confirm=confirm, dry_run=dry_run)
+
+
+@router.post("/providers/{name}/mode")
+async def set_provider_mode(hub: TheHub, caller: Admin, name: Name, change: ModeChange) -> _Spec:
+    """Changes the mode alone, so that the provider's secrets need not be sent again."""
+    spec = await catalog.KINDS["providers"].get(hub.db, name)
+    spec = spec.model_copy(update={"mode": change.mode})
+    await catalog.apply(hub, {"providers": {name: spec}}, caller.actor)
+    return _shown(name, spec)
+
+
+@router.post("/channels/{name}/test", status_code=204)
+async def test_channel(
+    hub: TheHub, caller: Admin, name: Name, body: ChannelTest | None = None
+) -> None:
+    """Sends a message now. 502 says why the channel did not take it."""
+    await catalog.try_channel(hub, name, body.owner if body else None, caller.actor)

@@ -1,0 +1,110 @@
+"""How platforms and agents say that a VM is in use. 404 is an unknown VM, 410 one that is gone."""
+
+from datetime import UTC, datetime
+from typing import Annotated
+
+from pydantic import BaseModel, Field
+
+from app.access.tokens import Caller, Scope, identify
+from app.api.auth import TheHub, allow, require
+from app.api.intake import json_router
+from app.core.fields import Line, Model, Moment, Name, Text, Url
+from app.core.hub import Hub
+from app.lifecycle import requests
+from app.vms import signals
+from app.vms.debounce import Signal
+from app.vms.signals import AgentReport, Refused
+
+MAX_SIGNALS = 10_000
+
+router = json_router("signals")
+taskflow_router = json_router("signals", prefix="")
+
+_Reporter = Annotated[Caller, allow(Scope.SIGNAL, own=True)]
+_Ids = Annotated[list[Text], Field(max_length=MAX_SIGNALS)]
+_SOURCE = "reported by the platform"
+
+
+class Activity(Model):
+    source: Line = _SOURCE
+    """What happened, such as `terminal input`. It is shown when someone asks why."""
+    at: Moment | None = None
+    """When, if not just now."""
+
+
+class Connection(Model):
+    executor_url: Url | None = None
+    """The executor's new address. Only the VM's own token, or an admin's, may set it."""
+
+
+class Batch(Model):
+    activity: _Ids = []
+    keep_awake: _Ids = []
+
+
+class TaskflowActivity(BaseModel):
+    """Other fields are ignored: this sender is not ours, and refusing it would lose activity."""
+
+    vm_id: Name
+    last_active_at: float = Field(0, ge=0)
+    """In epoch seconds. Zero is now."""
+
+
+@router.post("/vms/{vm}/activity", status_code=204)
+async def activity(hub: TheHub, _: _Reporter, vm: Name, body: Activity | None = None) -> None:
+    """Postpones sleep, warning and recycle."""
+    body = body or Activity()
+    (await signals.record(hub, Signal.ACTIVITY, [vm], body.source, at=body.at)).raise_for_one()
+
+
+@router.post("/vms/{vm}/keep-awake", status_code=204)
+async def keep_awake(hub: TheHub, _: _Reporter, vm: Name) -> None:
+    """Postpones sleep, and nothing else."""
+    (await signals.record(hub, Signal.KEEP_AWAKE, [vm], "keep-awake")).raise_for_one()
+
+
+@router.post("/vms/{vm}/connect", status_code=204)
+async def connect(hub: TheHub, caller: _Reporter, vm: Name, body: Connection | None = None) -> None:
+    """A keep-awake from a VM that has come up. If it was recycled, it is deleted again."""
+    url = body.executor_url if body else None
+    if url and caller.vm != vm:
+        require(caller)
+    await requests.connect(hub, vm, url)
+
+
+@router.post("/vms/{vm}/report", status_code=204)
+async def agent_report(hub: TheHub, _: _Reporter, vm: Name, report: AgentReport) -> None:
+    """After its first report, a running VM that misses three is `unavailable` and left alone."""
+    (await signals.record_agent_report(hub, vm, report)).raise_for_one()
+
+
+@router.post("/signals", dependencies=[allow(Scope.SIGNAL)])
+async def many_signals(hub: TheHub, batch: Batch) -> Refused:
+    active = await signals.record(hub, Signal.ACTIVITY, batch.activity, _SOURCE)
+    awake = await signals.record(hub, Signal.KEEP_AWAKE, batch.keep_awake, "keep-awake")
+    return Refused(
+        gone=sorted({*active.gone, *awake.gone}), unknown=sorted({*active.unknown, *awake.unknown})
+    )
+
+
+@taskflow_router.post("/internal/vm/activity", dependencies=[allow(Scope.SIGNAL)])
+async def taskflow_activity(hub: TheHub, report: TaskflowActivity) -> dict[str, int | str]:
+    return await _record_taskflow(hub, report)
+
+
+@taskflow_router.post("/{token}/internal/vm/activity")
+async def taskflow_activity_by_path(
+    hub: TheHub, token: Text, report: TaskflowActivity
+) -> dict[str, int | str]:
+    """For a sender that can only be given a base URL."""
+    require(await identify(hub, token), Scope.SIGNAL)
+    return await _record_taskflow(hub, report)
+
+
+async def _record_taskflow(hub: Hub, report: TaskflowActivity) -> dict[str, int | str]:
+    far_future = 2**34  # Counts as now, as any future time does.
+    seconds = min(report.last_active_at, far_future)
+    at = datetime.fromtimestamp(seconds, UTC) if seconds else None
+    refused = await signals.record(hub, Signal.ACTIVITY, [report.vm_id], "taskflow", at=at)
+    refused.raise_for_one()
+    return {"code": 0, "message": "success"}

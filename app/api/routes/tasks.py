@@ -1,0 +1,160 @@
+"""Submitting tasks, following them, and the executor's callbacks."""
+
+from typing import Annotated, Any, Literal
+
+import orjson
+from fastapi import Query, Request, Response
+from pydantic import BaseModel
+
+from app.access.tokens import Caller, Scope
+from app.api.auth import READERS, Admin, Submitter, TheHub, allow
+from app.api.intake import json_router
+from app.core.errors import Invalid, Refusal
+from app.core.fields import Line, Model, TaskId, json_within
+from app.tasks import service, views
+from app.tasks.transitions import MAX_RESULT_BYTES, Ending, TerminalState
+from app.tasks.views import TaskFilter, TaskPage, TaskState, TaskView
+
+router = json_router("tasks")
+_EXECUTOR = [allow(own=True)]
+
+
+class NewTask(Model):
+    """Only describes the body. The rules are in `ebbtide.submit_tasks`, which SQL callers share."""
+
+    prompt: str
+    """Up to 1 MiB of UTF-8."""
+    target: str | None = None
+    vm: str | None = None
+    """With no target, the task goes to this VM's own executor."""
+    agent: str | None = None
+    model_params: dict[str, Any] | None = None
+    metadata: dict[str, Any] | None = None
+    idempotency_key: str | None = None
+    ttl: str = "24h"
+    """How long delivery is tried."""
+    timeout: str = "24h"
+    """How long it may take once accepted."""
+    recycle_vm_on: list[TerminalState | Literal["deleted"]] = []
+
+
+class Accepted(BaseModel):
+    id: str
+    state: TaskState
+
+
+class AcceptedBatch(BaseModel):
+    tasks: list[Accepted]
+
+
+class Heartbeat(Model):
+    progress: Annotated[Any, json_within(16 * 1024)] = None
+    """With progress, a heartbeat is activity on the VM. Without, it only keeps the VM awake."""
+
+
+class Completion(Model):
+    result: Annotated[Any, json_within(MAX_RESULT_BYTES)] = None
+
+
+class Failure(Model):
+    reason: Line
+
+
+class Cancellation(Model):
+    reason: Line | None = None
+
+
+def _takes(schema: dict[str, Any]) -> dict[str, Any]:
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+
+
+_TASK = NewTask.model_json_schema()
+_TASKS = {"type": "array", "items": _TASK, "maxItems": 1000}
+_BATCH = {"type": "object", "required": ["tasks"], "properties": {"tasks": _TASKS}}
+
+
+async def _checked_json(request: Request) -> tuple[bytes, Any]:
+    body = await request.body()
+    try:
+        return body, orjson.loads(body)
+    except orjson.JSONDecodeError as error:
+        raise Refusal(f"the body is not valid JSON: {error}") from None
+
+
+@router.post(
+    "/tasks",
+    status_code=201,
+    openapi_extra=_takes(_TASK),
+    responses={200: {"model": Accepted, "description": "The task of this idempotency key"}},
+)
+async def submit_task(hub: TheHub, _: Submitter, request: Request, response: Response) -> Accepted:
+    body, _data = await _checked_json(request)
+    (task,) = await service.submit(hub, body)
+    response.status_code = 201 if task.created else 200
+    return Accepted(id=task.id, state=task.state)
+
+
+@router.post(
+    "/tasks/batch", status_code=201, openapi_extra=_takes(_BATCH), response_model=AcceptedBatch
+)
+async def submit_tasks(hub: TheHub, _: Submitter, request: Request) -> Response:
+    """All of them are accepted, or none."""
+    body, data = await _checked_json(request)
+    if not isinstance(data, dict) or data.keys() != {"tasks"}:
+        raise Invalid('a batch is {"tasks": [...]}, with no other field')
+    tasks = [
+        {"id": id, "state": state}
+        for id, state, _new in await service.submit(hub, body, batch=True)
+    ]
+    return Response(orjson.dumps({"tasks": tasks}), 201, media_type="application/json")
+
+
+@router.get("/tasks", dependencies=READERS)
+async def list_tasks(hub: TheHub, wanted: Annotated[TaskFilter, Query()]) -> TaskPage:
+    return await views.list_tasks(hub.db, wanted)
+
+
+@router.get("/tasks/{task}", dependencies=[allow(Scope.READ, Scope.SUBMIT, own=True)])
+async def get_task(hub: TheHub, task: TaskId) -> TaskView:
+    return await views.get_task(hub.db, task)
+
+
+@router.post("/tasks/{task}/heartbeat", dependencies=_EXECUTOR)
+async def heartbeat(hub: TheHub, task: TaskId, body: Heartbeat | None = None) -> Accepted:
+    """410 means that the task has ended: stop the run."""
+    await service.heartbeat(hub, task, body.progress if body else None)
+    return Accepted(id=task, state="running")
+
+
+@router.post("/tasks/{task}/complete", dependencies=_EXECUTOR)
+async def complete(hub: TheHub, task: TaskId, body: Completion | None = None) -> Accepted:
+    await service.finish(hub, Ending(task, "succeeded", result=body.result if body else None))
+    return Accepted(id=task, state="succeeded")
+
+
+@router.post("/tasks/{task}/fail", dependencies=_EXECUTOR)
+async def fail(hub: TheHub, task: TaskId, body: Failure) -> Accepted:
+    await service.finish(hub, Ending(task, "failed", body.reason))
+    return Accepted(id=task, state="failed")
+
+
+@router.post("/tasks/{task}/cancel")
+async def cancel(
+    hub: TheHub,
+    caller: Annotated[Caller, allow(Scope.SUBMIT, own=True)],
+    task: TaskId,
+    body: Cancellation | None = None,
+) -> Accepted:
+    await service.cancel(hub, task, body.reason if body else None, caller.actor)
+    return Accepted(id=task, state="cancelled")
+
+
+@router.post("/tasks/{task}/retry", status_code=201)
+async def retry(hub: TheHub, caller: Submitter, task: TaskId) -> Accepted:
+    """Makes a new task, with `retry_of` set to this one."""
+    return Accepted(id=await service.retry(hub, task, caller.actor), state="queued")
+
+
+@router.delete("/tasks/{task}", status_code=204)
+async def delete_task(hub: TheHub, caller: Admin, task: TaskId) -> None:
+    await service.delete(hub, task, caller.actor)

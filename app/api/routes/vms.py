@@ -1,0 +1,129 @@
+"""Registering VMs, seeing them, and what operators do to them."""
+
+from typing import Annotated
+
+from fastapi import Query, Response
+from pydantic import BaseModel
+
+from app.access.tokens import Caller, Scope
+from app.api.auth import READERS, Admin, TheHub, allow
+from app.api.intake import json_router
+from app.core.fields import Duration, Line, Model, Name
+from app.lifecycle import requests, scan, views
+from app.lifecycle.repairer import DeadlineRepairer
+from app.lifecycle.scan import ScanFilter, ScanPage
+from app.lifecycle.views import VmFilter, VmPage, VmView
+from app.vms import operations, registry
+from app.vms.registry import Registration, VmSpec
+
+router = json_router("vms")
+
+
+class HoldRequest(Model):
+    reason: Line
+    duration: Duration | None = None
+    """Left out, the hold lasts until it is released."""
+
+
+class RecycleRequest(Model):
+    force: bool = False
+    """Makes one remote delete, and records the VM as recycled even if that fails."""
+
+
+class RecycleResult(BaseModel):
+    result: requests.Result
+    leaked: bool
+
+
+class Repair(BaseModel):
+    checked: int
+    missing: int
+    repaired: int
+
+
+@router.get("/vms", dependencies=READERS)
+async def list_vms(hub: TheHub, wanted: Annotated[VmFilter, Query()]) -> VmPage:
+    return await views.list_vms(hub, wanted)
+
+
+@router.put("/vms/{vm}", responses={201: {"model": VmView, "description": "Registered"}})
+async def put_vm(hub: TheHub, caller: Admin, vm: Name, spec: VmSpec, response: Response) -> VmView:
+    """Registers a VM, or updates a live one. Its hold and its activity are kept."""
+    async with hub.db.transaction() as tx:
+        if await registry.register(tx, [Registration(vm, spec)], caller.actor):
+            response.status_code = 201
+    return await views.get_vm(hub, vm)
+
+
+@router.get("/vms/{vm}", dependencies=[allow(Scope.READ, own=True)])
+async def get_vm(hub: TheHub, vm: Name) -> VmView:
+    return await views.get_vm(hub, vm)
+
+
+@router.delete("/vms/{vm}", status_code=204)
+async def forget_vm(hub: TheHub, caller: Admin, vm: Name) -> None:
+    """Stops managing it. The machine is not touched."""
+    async with hub.db.transaction() as tx:
+        await operations.forget(tx, vm, caller.actor)
+
+
+@router.post("/vms/{vm}/sleep", status_code=202)
+async def sleep_vm(hub: TheHub, caller: Admin, vm: Name) -> VmView:
+    await operations.sleep(hub, vm, caller.actor)
+    return await views.get_vm(hub, vm)
+
+
+@router.post("/vms/{vm}/wake", status_code=204)
+async def wake_vm(
+    hub: TheHub, caller: Annotated[Caller, allow(Scope.SIGNAL, own=True)], vm: Name
+) -> None:
+    await operations.wake(hub, vm, caller.actor)
+
+
+@router.post("/vms/{vm}/hold")
+async def hold_vm(hub: TheHub, caller: Admin, vm: Name, hold: HoldRequest) -> VmView:
+    """Blocks every automatic recycle. The VM may still sleep."""
+    async with hub.db.transaction() as tx:
+        await operations.hold(tx, vm, hold.reason, hold.duration, caller.actor)
+    return await views.get_vm(hub, vm)
+
+
+@router.post("/vms/{vm}/release")
+async def release_vm(hub: TheHub, caller: Admin, vm: Name) -> VmView:
+    async with hub.db.transaction() as tx:
+        await operations.release(tx, vm, caller.actor)
+    return await views.get_vm(hub, vm)
+
+
+@router.delete("/vms/{vm}/agent", status_code=204)
+async def stop_expecting_agent(hub: TheHub, caller: Admin, vm: Name) -> None:
+    """For a VM whose activity agent was removed on purpose."""
+    async with hub.db.transaction() as tx:
+        await operations.stop_expecting_agent(tx, vm, caller.actor)
+
+
+@router.post("/vms/{vm}/recycle")
+async def recycle_vm(
+    hub: TheHub, caller: Admin, vm: Name, body: RecycleRequest | None = None
+) -> RecycleResult:
+    """Goes ahead whatever the VM's hold or mode. 502 means that it failed and will be retried."""
+    result = await requests.recycle(hub, vm, caller.actor, force=bool(body and body.force))
+    return RecycleResult(result=result, leaked=(await views.get_vm(hub, vm)).leaked)
+
+
+@router.post("/vms/{vm}/cleanup")
+async def delete_leaked_vm(hub: TheHub, caller: Admin, vm: Name) -> RecycleResult:
+    """One more delete for a leaked VM."""
+    result = await requests.delete_leaked(hub, vm, caller.actor)
+    return RecycleResult(result=result, leaked=result == "in_progress")
+
+
+@router.get("/scan", dependencies=READERS)
+async def scan_vms(hub: TheHub, wanted: Annotated[ScanFilter, Query()]) -> ScanPage:
+    """Every decision of the Analyzer with its reason, orphans included."""
+    return await scan.scan(hub, wanted)
+
+
+@router.post("/repair-deadlines")
+async def repair_deadlines(hub: TheHub, _: Admin, dry_run: bool = False) -> Repair:
+    return Repair(**await DeadlineRepairer(hub).repair(dry_run=dry_run))

@@ -1,0 +1,95 @@
+"""The API process."""
+
+import asyncio
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from importlib.metadata import version
+
+import structlog
+import uvicorn
+import uvloop
+from fastapi import FastAPI
+
+from app.api import problems
+from app.api.intake import Intake
+from app.api.routes import fleet, keep, resources, signals, system, tasks, vms
+from app.core import migrate, outage
+from app.core.errors import Conflict, Invalid
+from app.core.hub import Hub, open_hub
+from app.core.logs import configure_logs
+from app.core.settings import Settings
+
+log = structlog.get_logger()
+
+_CONNECTIONS = 10
+
+
+def create_api(hub: Hub) -> FastAPI:
+    api = FastAPI(
+        title="Ebbtide",
+        version=version("ebbtide"),
+        summary="Delivers agent tasks to VMs and sandboxes, and sleeps and recycles the idle ones.",
+        docs_url=None,  # Both viewers load their scripts from another host.
+        redoc_url=None,
+        redirect_slashes=False,
+        generate_unique_id_function=lambda route: route.name,
+    )
+    api.state.hub = hub
+    for module in (signals, tasks, vms, resources, fleet, system, keep):
+        api.include_router(module.router)
+    api.include_router(signals.taskflow_router)
+    problems.install(api)
+    api.add_middleware(Intake)
+    return api
+
+
+def serve(settings: Settings, host: str, port: int) -> None:
+    if not settings.admin_token:
+        raise Invalid("admin_token is not set: export EBBTIDE_ADMIN_TOKEN with a long random value")
+    configure_logs()
+    migrate.require_current(settings)
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=2048)
+    except OSError as error:
+        raise Conflict(f"cannot listen on {host}:{port} ({error.strerror}); pick another") from None
+    if "public_url" not in settings.model_fields_set:
+        log.warning("public_url_not_set", callbacks_and_links_go_to=settings.public_url)
+    uvloop.run(_serve(settings, listener))
+
+
+async def _serve(settings: Settings, listener: socket.socket) -> None:
+    async with open_hub(settings, _CONNECTIONS) as hub, _stamping(hub):
+        # No access log: keep links and taskflow's base URL carry credentials in their paths.
+        config = uvicorn.Config(
+            create_api(hub),
+            log_config=None,
+            access_log=False,
+            lifespan="off",
+            timeout_graceful_shutdown=int(settings.lease_time.total_seconds()) + 1,
+        )
+        await uvicorn.Server(config).serve([listener])
+
+
+@asynccontextmanager
+async def _stamping(hub: Hub) -> AsyncIterator[None]:
+    """Stamps go through the same pool as requests: an API too busy to stamp is as good as down."""
+
+    async def stamp() -> None:
+        try:
+            await outage.stamp(hub.db)
+        except Exception as error:
+            log.warning("stamp_failed", error=str(error))
+
+    async def keep_stamping() -> None:
+        while True:
+            await asyncio.sleep(outage.STAMP_PERIOD.total_seconds())
+            await stamp()
+
+    await stamp()
+    stamper = asyncio.create_task(keep_stamping())
+    try:
+        yield
+    finally:
+        stamper.cancel()

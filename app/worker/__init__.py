@@ -1,0 +1,1 @@
+"""What a Celery worker process needs besides the passes themselves."""

@@ -1,0 +1,66 @@
+"""Runs passes in a prefork child, on one event loop and one Hub made after the fork."""
+
+import asyncio
+import ctypes
+import gc
+import multiprocessing
+import resource
+from functools import cache
+
+import structlog
+import uvloop
+from redis import RedisError
+
+from app.core.errors import Unavailable
+from app.core.hub import Hub
+from app.core.metrics import PASS_FAILURES, PASS_ITEMS
+from app.core.passes import Counts, Pass
+from app.core.seats import seated
+from app.core.settings import Settings
+from app.worker.roster import ROSTER
+
+log = structlog.get_logger()
+
+_OPEN_FILES = 16_384  # A pass may have thousands of calls in flight.
+_stopping = multiprocessing.RawValue(ctypes.c_bool)  # Shared with every child.
+
+
+def before_fork() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+    gc.freeze()  # The collector would otherwise touch, and so copy, the memory that children share.
+
+
+def stop_claiming() -> None:
+    _stopping.value = True
+
+
+def run_pass(settings: Settings, kind: Pass, stale_at: int | None) -> dict[str, int]:
+    runner, hub = _this_child(settings)
+    try:
+        counts = runner.run(_run(hub, kind, stale_at))
+    except Exception as error:
+        PASS_FAILURES.labels(kind).inc()
+        if not isinstance(error, Unavailable | RedisError):
+            raise
+        log.warning("pass_interrupted", kind=kind, error=str(error))
+        return {"interrupted": 1}
+    for outcome, n in counts.items():
+        PASS_ITEMS.labels(kind, outcome).inc(n)
+    if counts.keys() - {"skipped"}:
+        log.info("pass_ended", kind=kind, **counts)
+    return dict(counts)
+
+
+@cache
+def _this_child(settings: Settings) -> tuple[asyncio.Runner, Hub]:
+    return asyncio.Runner(loop_factory=uvloop.new_event_loop), Hub(settings)
+
+
+async def _run(hub: Hub, kind: Pass, stale_at: int | None) -> Counts:
+    if stale_at is None or (await hub.redis.time())[0] < stale_at:
+        async with seated(hub, kind, lambda: _stopping.value) as seat:
+            if seat:
+                return await ROSTER[kind](hub, seat)
+    return Counts(skipped=1)
