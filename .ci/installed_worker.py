@@ -6,6 +6,10 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
+import redis
+
+from app.core.passes import Pass
+from app.core.wakeups import LAST_SEEN
 from app.local.child import Child, scratch_folder
 from app.local.ports import free_port
 from app.local.servers import Postgres, Valkey
@@ -24,5 +28,6 @@ with scratch_folder("ebbtide-check-") as folder, ExitStack() as started:
     subprocess.run([programs / "ebbtide", "db", "upgrade"], check=True)
     worker = start(Child("worker", [programs / "celery", "-A", "app", "worker"], folder))
     start(Child("beat", [programs / "celery", "-A", "app", "beat"], folder))
-    worker.wait_until(lambda: "succeeded" in worker.log.read_text())
+    with redis.from_url(os.environ["EBBTIDE_REDIS_URL"]) as store:
+        worker.wait_until(lambda: store.hexists(LAST_SEEN, Pass.DELIVER))
     print("celery -A app worker ran a pass")

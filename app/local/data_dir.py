@@ -3,6 +3,7 @@
 import fcntl
 import os
 import secrets
+import shutil
 import stat
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -45,6 +46,11 @@ class DataDir:
         self.state.ports[name] = free_port(self.state.ports.get(name, first_choice))
         self.save()
         return self.state.ports[name]
+
+    def emptied(self, name: str) -> Path:
+        shutil.rmtree(self.path / name, ignore_errors=True)
+        (self.path / name).mkdir(mode=0o700, exist_ok=True)
+        return self.path / name
 
     def save(self) -> None:
         write_private(self.path / _STATE, self.state.model_dump_json(indent=2))
