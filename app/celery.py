@@ -5,18 +5,16 @@ import os
 import runpy
 import secrets
 import sys
-from functools import cache
 from typing import Any
 
 from celery import Celery, Task, signals
-from redis import Redis
 
-from app.core import migrate
+from app.core import migrate, redis
 from app.core.errors import Refusal
 from app.core.logs import configure_logs
 from app.core.passes import Pass
 from app.core.settings import load_settings
-from app.core.wakeups import BEAT, LAST_SEEN, broker_settings
+from app.core.wakeups import BEAT, LAST_SEEN
 from app.worker import exporter
 
 TICK_EXPIRES_SECONDS = 30
@@ -26,23 +24,20 @@ try:
 except Refusal as refusal:
     sys.exit(f"error: {refusal}")
 
+_redis = redis.connect_blocking(settings.redis_url)
+
 app = Celery("ebbtide")
 # By path, so that another project's celeryconfig.py in the working folder is never picked up.
 _config = runpy.run_path(str(migrate.shipped("celeryconfig.py")))
 app.conf.update(
     {name: value for name, value in _config.items() if name.islower() and name[0] != "_"}
 )
-app.conf.update(broker_settings(settings.redis_url))
+app.conf.update(redis.broker_settings(settings.redis_url))
 
 # Flower's own defaults are every interface and no password. With no admin token, nobody gets in.
 os.environ.setdefault("FLOWER_ADDRESS", "127.0.0.1")
 os.environ.setdefault("FLOWER_BASIC_AUTH", f"admin:{settings.admin_token or secrets.token_hex()}")
 os.environ.setdefault("FLOWER_MAX_TASKS", "10000")
-
-
-@cache
-def _redis() -> Redis:
-    return Redis.from_url(settings.redis_url, socket_timeout=2, socket_connect_timeout=2)
 
 
 def _process() -> Any:
@@ -54,8 +49,8 @@ class Tick(Task):  # type: ignore[type-arg]
     """Ticks expire by Redis's clock. By Celery's `expires`, a fast worker would drop them all."""
 
     def apply_async(self, *args: Any, **options: Any) -> Any:
-        now, _ = _redis().time()
-        _redis().hset(LAST_SEEN, BEAT, now)
+        now, _ = _redis.time()
+        _redis.hset(LAST_SEEN, BEAT, now)
         options["headers"] = {"stale_at": now + TICK_EXPIRES_SECONDS}
         return super().apply_async(*args, **options)
 

@@ -12,6 +12,9 @@ connection.exec_driver_sql("SET LOCAL lock_timeout = '10s'")
 # Asking first lets a role that owns only this schema migrate it.
 if not connection.exec_driver_sql(f"SELECT to_regnamespace('{SCHEMA}')").scalar():
     connection.exec_driver_sql(f"CREATE SCHEMA {SCHEMA}")
+# For a role named `ebbtide` this would be the default schema, which Alembic then fails to compare.
+connection.exec_driver_sql("SET LOCAL search_path = public")
+connection.dialect.default_schema_name = "public"
 
 context.configure(
     connection=connection,

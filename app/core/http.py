@@ -7,12 +7,7 @@ from typing import Any
 
 import orjson
 from pyreqwest.client import ClientBuilder
-from pyreqwest.exceptions import (
-    BuilderError,
-    ConnectError,
-    ConnectTimeoutError,
-    DetailedPyreqwestError,
-)
+from pyreqwest.exceptions import DetailedPyreqwestError
 
 from app.core.fields import storable
 
@@ -57,6 +52,7 @@ class Http:
             ClientBuilder()
             .timeout(timeout)
             .follow_redirects(False)
+            .http1_lower_case_headers()
             .pool_idle_timeout(timedelta(seconds=4))  # Under the 5 s at which many servers hang up.
             .user_agent("ebbtide")
             .default_headers({"content-type": "application/json"})
@@ -76,8 +72,7 @@ class Http:
                     content = bytes(await response.body_reader.read(MAX_ANSWER_BYTES + 1) or b"")
                 answer = Answer(response.status, content, response.get_header("retry-after"))
         except DetailedPyreqwestError as error:
-            unsent = isinstance(error, ConnectError | ConnectTimeoutError | BuilderError)
-            raise HttpError(_cause(error), may_have_arrived=not unsent) from None
+            raise _failure(error) from None
         if len(content) > MAX_ANSWER_BYTES:
             raise HttpError(f"the answer is over the limit of {MAX_ANSWER_BYTES // 2**20} MiB")
         return answer
@@ -86,9 +81,13 @@ class Http:
         await self._client.close()
 
 
-def _cause(error: DetailedPyreqwestError) -> str:
-    """The innermost cause, which unlike the outer ones never quotes the URL."""
-    if isinstance(error, TimeoutError):
-        return "timed out"
-    causes = error.details.get("causes") or [{"message": error.message}]
-    return storable(causes[-1]["message"].partition(" (os error")[0].lower())
+def _failure(error: DetailedPyreqwestError) -> HttpError:
+    causes = [cause["message"] for cause in error.details.get("causes") or ()] or [error.message]
+    # The innermost cause, unlike the outer ones, never quotes the URL.
+    cause = storable(causes[-1].partition(" (os error")[0].lower())
+    # The library's ConnectError also covers a connection that closed after the request was sent.
+    never_connected = "client error (Connect)" in causes
+    return HttpError(
+        "timed out" if isinstance(error, TimeoutError) else cause,
+        may_have_arrived=not never_connected,
+    )

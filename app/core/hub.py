@@ -4,8 +4,7 @@ import hashlib
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from redis.asyncio import BlockingConnectionPool, Redis
-
+from app.core import redis
 from app.core.database import Database
 from app.core.http import Http
 from app.core.settings import Settings
@@ -26,15 +25,7 @@ class Signer:
 class Hub:
     def __init__(self, settings: Settings, connections: int = 4) -> None:
         self.settings = settings
-        self.redis = Redis.from_pool(
-            BlockingConnectionPool.from_url(
-                settings.redis_url,
-                decode_responses=True,
-                socket_timeout=1.5,
-                socket_connect_timeout=1,
-                timeout=1,
-            )
-        )
+        self.redis = redis.connect(settings.redis_url)
         self.wakeups = Wakeups(self.redis, settings.redis_url)
         self.db = Database(settings.database_url, self.wakeups.wake, connections)
         self.http = Http(settings.remote_timeout)

@@ -9,28 +9,24 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, Field, model_validator
 from pydantic_settings import BaseSettings, EnvSettingsSource
 
+from app.core import redis
 from app.core.errors import Invalid
 from app.core.fields import Duration, Model, Secret, Timer, Url
 from app.core.saved import saved_settings_path
 
 
-def _url_like(example: str, *schemes: str) -> AfterValidator:
-    def check(url: str) -> str:
-        if url.partition("://")[0] not in schemes:
-            raise ValueError(f"write a URL like {example}")
-        return url
-
-    return AfterValidator(check)
+def _database_url(url: str) -> str:
+    if url.partition("://")[0] not in ("postgresql", "postgres"):
+        raise ValueError("write a URL like postgresql://user:password@host:5432/name")
+    return url
 
 
 Token = Annotated[Secret, Field(min_length=8)]
 
 
 class Settings(Model):
-    database_url: Annotated[
-        Secret, _url_like("postgresql://user:password@host:5432/name", "postgresql", "postgres")
-    ]
-    redis_url: Annotated[Secret, _url_like("redis://:password@host:6379/0", "redis", "rediss")]
+    database_url: Annotated[Secret, AfterValidator(_database_url)]
+    redis_url: Annotated[Secret, AfterValidator(redis.check_url)]
     admin_token: Token | None = None
     public_url: Annotated[Url, AfterValidator(lambda url: url.rstrip("/"))] = (
         "http://127.0.0.1:8400"

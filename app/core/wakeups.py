@@ -12,6 +12,7 @@ from celery import Celery
 from redis.asyncio import Redis
 
 from app.core.passes import Pass
+from app.core.redis import broker_settings
 
 BEAT = "beat"
 LAST_SEEN = "ebbtide:last-seen"
@@ -38,19 +39,6 @@ class PassKeys(NamedTuple):
 
 def keys_of(kind: Pass) -> PassKeys:
     return PassKeys(*(f"ebbtide:{name}:{kind}" for name in PassKeys._fields))
-
-
-def broker_settings(redis_url: str) -> dict[str, Any]:
-    """What senders and workers must agree on."""
-    timeouts = {"socket_timeout": 3, "socket_connect_timeout": 3, "socket_keepalive": True}
-    return {
-        "broker_url": redis_url,
-        "broker_transport_options": timeouts | {"health_check_interval": 5},
-        "broker_use_ssl": redis_url.startswith("rediss:")
-        and {"ssl_cert_reqs": "required", "ssl_check_hostname": True},
-        "task_default_queue": "ebbtide",
-        "task_publish_retry": False,
-    }
 
 
 class Wakeups:

@@ -1,0 +1,115 @@
+import asyncio
+import ssl
+import subprocess
+from contextlib import asynccontextmanager
+from datetime import timedelta
+
+import pytest
+
+from app.core.http import MAX_ANSWER_BYTES, Http, HttpError
+from app.local.ports import free_port
+
+
+@asynccontextmanager
+async def server(respond, **options):
+    """Yields its port, and the list of requests that it has read."""
+    requests = []
+
+    async def handle(reader, writer):
+        try:
+            while request := await reader.readuntil(b"\r\n\r\n"):
+                requests.append(request)
+                if await respond(writer, len(requests)) == "close":
+                    break
+        except (asyncio.IncompleteReadError, ConnectionError):
+            pass
+        finally:
+            writer.close()
+
+    listening = await asyncio.start_server(handle, "127.0.0.1", 0, **options)
+    yield listening.sockets[0].getsockname()[1], requests
+    listening.close()
+
+
+def answering(head):
+    async def respond(writer, n):
+        writer.write(b"HTTP/1.1 " + head + b"\r\ncontent-length: 0\r\n\r\n")
+
+    return respond
+
+
+def client(seconds=10):
+    return Http(timedelta(seconds=seconds))
+
+
+async def test_a_redirect_is_not_followed():
+    async with server(answering(b"307 Moved\r\nlocation: /elsewhere")) as (port, requests):
+        answer = await client().request("POST", f"http://127.0.0.1:{port}/")
+
+    assert (answer.status, len(requests)) == (307, 1)
+
+
+async def test_a_request_on_a_connection_that_drops_is_not_sent_again():
+    async def drop_the_second(writer, n):
+        return "close" if n == 2 else await answering(b"200 OK")(writer, n)
+
+    http = client()
+    async with server(drop_the_second) as (port, requests):
+        await http.request("DELETE", f"http://127.0.0.1:{port}/")
+        with pytest.raises(HttpError) as failure:
+            await http.request("DELETE", f"http://127.0.0.1:{port}/")
+
+    assert (failure.value.may_have_arrived, len(requests)) == (True, 2)
+
+
+async def test_a_refused_connection_is_known_not_to_have_arrived():
+    with pytest.raises(HttpError, match=r"^connection refused$") as failure:
+        await client().request("POST", f"http://127.0.0.1:{free_port()}/secret-path")
+
+    assert not failure.value.may_have_arrived
+
+
+@pytest.mark.parametrize(
+    ("chunk", "pause", "seconds", "cause"),
+    [(b"x", 0.02, 0.3, "timed out"), (b"x" * MAX_ANSWER_BYTES, 0, 30, "over the limit")],
+    ids=["dripping", "flooding"],
+)
+async def test_an_endless_answer_is_cut_off(chunk, pause, seconds, cause):
+    async def endless(writer, n):
+        writer.write(b"HTTP/1.1 200 OK\r\n\r\n")
+        while not writer.is_closing():
+            writer.write(chunk)
+            await writer.drain()
+            await asyncio.sleep(pause)
+
+    async with server(endless) as (port, _):
+        with pytest.raises(HttpError, match=cause):
+            await client(seconds).request("GET", f"http://127.0.0.1:{port}/")
+
+
+async def test_tls_trusts_only_the_systems_certificates(tmp_path, monkeypatch):
+    key, certificate = tmp_path / "key.pem", tmp_path / "cert.pem"
+    options = "-x509 -nodes -newkey rsa:2048 -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    options += f" -addext basicConstraints=CA:false -keyout {key} -out {certificate}"
+    subprocess.run(["openssl", "req", *options.split()], check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+
+    async with server(answering(b"200 OK"), ssl=context) as (port, requests):
+        with pytest.raises(HttpError, match="certificate"):
+            await client().request("POST", f"https://127.0.0.1:{port}/")
+        assert not requests
+
+        monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+        assert (await client().request("POST", f"https://127.0.0.1:{port}/")).ok
+
+
+async def test_the_usual_proxy_variables_are_honoured(monkeypatch):
+    target = f"http://127.0.0.1:{free_port()}/run"
+    async with server(answering(b"200 OK")) as (port, requests):
+        for name in ("no_proxy", "NO_PROXY", "http_proxy"):
+            monkeypatch.delenv(name, raising=False)
+        monkeypatch.setenv("HTTP_PROXY", f"http://127.0.0.1:{port}")
+        await client().request("POST", target)
+
+    assert requests[0].startswith(f"POST {target} ".encode())

@@ -1,0 +1,89 @@
+"""The real thing: `celery -A app worker|beat|flower`, with no further flags."""
+
+import signal
+from contextlib import suppress
+
+import aiohttp
+import pytest
+
+from app.local.ports import free_port
+from tests.support.api import ADMIN_TOKEN, Client
+from tests.support.cluster import Cluster
+from tests.support.fleet import eventually
+
+
+@pytest.fixture
+def cluster(fleet, hub, tmp_path):
+    (tmp_path / "celeryconfig.py").write_text("raise SystemExit('another project\\'s settings')")
+    with Cluster(hub.settings, tmp_path) as cluster:
+        yield cluster
+
+
+async def in_state(fleet, id, state):
+    return (await fleet.task(id)).state == state
+
+
+@pytest.mark.settings(orphan_grace="1ms")
+async def test_two_beats_and_two_workers_do_both_jobs_once(
+    cluster, fleet, hub, executor, provider, inbox
+):
+    flower_port = free_port()
+    cluster.celery("flower", FLOWER_PORT=str(flower_port))
+    workers = [cluster.celery("worker"), cluster.celery("worker", "-n", "second@%h")]
+    cluster.celery("beat"), cluster.celery("beat")
+    await fleet.add_channel(inbox)
+    await fleet.put(
+        "policies/brief", sleep_after="200ms", warn_before=["500ms"], recycle_after="1s"
+    )
+
+    async with aiohttp.ClientSession() as session:
+        flower = Client(f"http://127.0.0.1:{flower_port}", session)
+        login = {"authorization": aiohttp.encode_basic_auth("admin", ADMIN_TOKEN)}
+
+        async def results(name):
+            await hub.db.run("UPDATE ebbtide.api_stamp SET seen_at = ebbtide.now()")
+            with suppress(aiohttp.ClientConnectionError):
+                tasks = (await flower.get("/api/tasks", token=None, headers=login)).ok().values()
+                return " ".join(t["result"] or "-" for t in tasks if t["name"] == f"ebbtide.{name}")
+            return ""
+
+        async def shows(name, text):
+            return text in await results(name)
+
+        await eventually(lambda: results("deliver_tasks"), seconds=90)
+        vm, task = await fleet.add_vm(policy="brief"), await fleet.submit()
+        orphan = await hub.db.value(
+            "INSERT INTO ebbtide.tasks (target, prompt) VALUES ('pool', 'x') RETURNING id"
+        )
+        await eventually(lambda: shows("recover_orphans", "'discovered': 1"))
+        await eventually(lambda: shows("recycle_idle_vms", "'recycle': 1"))
+        await eventually(lambda: inbox.events("vm.recycled"))
+        await eventually(lambda: in_state(fleet, orphan, "dispatched"))
+        assert (await flower.get("/api/tasks", token=None)).status == 401
+
+    assert sorted(d["hub_task_id"] for d in executor.received) == sorted([task, orphan])
+    assert (len(inbox.events("vm.recycle_warning")), provider.count("delete", vm)) == (1, 1)
+    assert [log["task_id"] for w in workers for log in w.logged("orphan_discovered")] == [orphan]
+
+
+async def test_sigterm_finishes_what_is_in_flight_and_claims_no_more(cluster, fleet, executor):
+    executor.answer = "hang"
+    worker, in_flight = cluster.celery("worker"), await fleet.submit()
+    await eventually(lambda: executor.received, seconds=90)
+
+    worker.popen.send_signal(signal.SIGTERM)
+    await eventually(lambda: "Warm shutdown" in worker.log.read_text())
+    executor.release()
+    await eventually(lambda: worker.popen.poll() is not None)
+
+    assert worker.popen.returncode == 0
+    assert await in_state(fleet, in_flight, "dispatched")
+
+
+async def test_a_worker_refuses_a_database_that_is_not_migrated(cluster, new_database):
+    worker = cluster.celery("worker", EBBTIDE_DATABASE_URL=new_database("template0"))
+    await eventually(lambda: worker.popen.poll() is not None, seconds=90)
+
+    assert worker.popen.returncode == 1
+    assert worker.log.read_text().strip().endswith("run `ebbtide db upgrade`")
+    assert "Traceback" not in worker.log.read_text()
