@@ -13,7 +13,7 @@ from fastapi import FastAPI
 
 from app.api import problems
 from app.api.intake import Intake
-from app.api.routes import fleet, keep, resources, signals, system, tasks, vms
+from app.api.routes import fleet, insight, keep, resources, signals, system, tasks, vms
 from app.core import migrate, outage
 from app.core.errors import Conflict, Invalid
 from app.core.hub import Hub, open_hub
@@ -36,7 +36,7 @@ def create_api(hub: Hub) -> FastAPI:
         generate_unique_id_function=lambda route: route.name,
     )
     api.state.hub = hub
-    for module in (signals, tasks, vms, resources, fleet, system, keep):
+    for module in (signals, tasks, vms, resources, fleet, insight, system, keep):
         api.include_router(module.router)
     api.include_router(signals.taskflow_router)
     problems.install(api)

@@ -1,0 +1,34 @@
+"""Answers in words: why a VM or task is as it is, and what another policy would have done."""
+
+from typing import Annotated
+
+from fastapi import Query
+
+from app.api.auth import READERS, TheHub
+from app.api.intake import json_router
+from app.core.fields import Name, TaskId
+from app.insight import what_if, why_task, why_vm
+from app.insight.phrasing import Why, parse_zone
+from app.insight.what_if import Proposal, Simulation
+
+router = json_router("insight")
+
+_Zone = Annotated[str, Query(description="An IANA name or a ±HH:MM offset, for times in the text.")]
+
+
+@router.get("/vms/{vm}/why", dependencies=READERS)
+async def explain_vm(hub: TheHub, vm: Name, tz: _Zone = "UTC") -> Why:
+    """A forgotten VM is answered from the log."""
+    return await why_vm.why_vm(hub, vm, parse_zone(tz))
+
+
+@router.get("/tasks/{task}/why", dependencies=READERS)
+async def explain_task(hub: TheHub, task: TaskId, tz: _Zone = "UTC") -> Why:
+    """A deleted task is answered from the log."""
+    return await why_task.why_task(hub, task, parse_zone(tz))
+
+
+@router.post("/policies/{name}/simulate", dependencies=READERS)
+async def simulate_policy(hub: TheHub, name: Name, proposal: Proposal | None = None) -> Simulation:
+    """Replays recorded activity under the policy and under a change to it. Nothing is changed."""
+    return await what_if.simulate(hub, name, proposal or Proposal())
