@@ -35,7 +35,6 @@ class DockerSite(Service):
         self.launch("containerd", containerd, runtime.exists)
         dockerd = [
             # Told to use no bridge, dockerd deletes docker0, so it must not see this machine's.
-            # Containers are containerd's children: "host" is still the real network for them.
             *(program("unshare"), "--net", program("dockerd")),
             *("--bridge=none", "--iptables=false", "--ip-forward=false", "--storage-driver=vfs"),
             f"--host={host}",
@@ -45,7 +44,8 @@ class DockerSite(Service):
             f"--exec-root={self.folder}/run",
             f"--pidfile={self.folder}/dockerd.pid",
         ]
-        unmount = ["umount", "--quiet", self.folder / "run/netns/default"]
+        host_network = self.folder / "run/netns/default"
+        unmount = ["umount", "--quiet", host_network]
         self.cleanup.callback(subprocess.run, unmount)
         self.launch("dockerd", dockerd, lambda: docker.APIClient(host).ping())
         self.client = docker.DockerClient(host)
@@ -59,6 +59,9 @@ class DockerSite(Service):
             self.client.containers.run(IMAGE, ["/busybox", "true"], network_mode="host")
         except docker.errors.DockerException as error:
             pytest.skip(f"dockerd cannot run a container here: {error}")
+        # Its containers, though, must reach the tests' servers on loopback.
+        subprocess.run(["mount", "--bind", "/proc/self/ns/net", host_network], check=True)
+        self.cleanup.callback(subprocess.run, unmount)
 
     def create(self, name, labels=None, command=IDLE, **options):
         self.client.containers.run(
