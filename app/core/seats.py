@@ -92,8 +92,9 @@ class _SharedSeat(Seat):
     async def leave(self) -> None:
         if self._keeper is None:
             return
-        self._keeper.cancel()
-        await asyncio.wait([self._keeper])
+        # Python 3.11's wait_for, which the Redis client sends with, can swallow a cancellation.
+        while self._keeper.cancel():
+            await asyncio.wait([self._keeper], timeout=0.05)
         self._keeper = None
         with suppress(RedisError):
             leaving = self._hub.redis.pipeline()
