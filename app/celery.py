@@ -8,6 +8,7 @@ import sys
 from typing import Any
 
 from celery import Celery, Task, signals
+from flower.views import BaseHandler  # type: ignore[import-untyped]
 
 from app.core import migrate, redis
 from app.core.errors import Refusal
@@ -38,6 +39,14 @@ app.conf.update(redis.broker_settings(settings.redis_url))
 os.environ.setdefault("FLOWER_ADDRESS", "127.0.0.1")
 os.environ.setdefault("FLOWER_BASIC_AUTH", f"admin:{settings.admin_token or secrets.token_hex()}")
 os.environ.setdefault("FLOWER_MAX_TASKS", "10000")
+
+
+def _check_password(handler: BaseHandler) -> None:
+    """On every page: Flower itself leaves /metrics open."""
+    handler.get_current_user()
+
+
+BaseHandler.prepare = _check_password
 
 
 def _process() -> Any:
