@@ -1,23 +1,76 @@
-"""The `ebbtide` command. Commands import what they need when they run, so that it starts fast."""
+"""The `ebbtide` command. It imports nothing heavy, so it starts fast; every error is one line."""
 
 import sys
+from collections.abc import Sequence
+from typing import Annotated, Any
 
 import typer
 
-from app.cli import processes
+from app.cli import apply, fleet, processes, resources, tasks, tokens, vms
+from app.cli.exits import Exit, Failure
+from app.cli.options import Sections
+from app.cli.output import complain
 from app.core.errors import Refusal
 
+_SETUP = "Set-up"
+
 cli = typer.Typer(
+    cls=Sections,
     help="Delivers agent tasks to VMs and sandboxes, and sleeps and recycles the idle ones.",
+    epilog="Commands go to EBBTIDE_URL with EBBTIDE_TOKEN, or else to what `ebbtide up` runs.",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
+cli.add_typer(fleet.commands)
+cli.add_typer(tasks.commands, name="task")
+cli.add_typer(vms.commands, name="vm")
+cli.command(rich_help_panel=_SETUP)(apply.apply)
+for _name, _group in (resources.GROUPS | {"token": tokens.commands}).items():
+    cli.add_typer(_group, name=_name, rich_help_panel=_SETUP)
 cli.add_typer(processes.commands)
 
 
-def main() -> None:
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print("ebbtide", version("ebbtide"))
+        raise typer.Exit
+
+
+@cli.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    pass
+
+
+def run(arguments: Sequence[str] | None = None) -> int:
     try:
-        cli(prog_name="ebbtide")
+        return cli(arguments, prog_name="ebbtide", standalone_mode=False) or Exit.OK
+    except typer.Abort:
+        complain("stopped at your request")
+        return Exit.REFUSED
+    except typer.TyperException as error:
+        return _misused(error)
     except Refusal as refusal:
-        print("error:", " ".join(str(refusal).split()), file=sys.stderr)
-        sys.exit(1)
+        complain(str(refusal))
+        return refusal.code if isinstance(refusal, Failure) else Exit.REFUSED
+
+
+def _misused(error: Any) -> int:
+    message, context = error.format_message(), getattr(error, "ctx", None)
+    if message.startswith("Usage:"):  # A group with no command answers with its help.
+        print(message, file=sys.stderr)
+    else:
+        complain(f"{message} (see `{context.command_path if context else 'ebbtide'} --help`)")
+    return Exit.USAGE
+
+
+def main() -> None:
+    sys.exit(run())

@@ -1,6 +1,6 @@
 """Registering VMs, seeing them, and what operators do to them."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import Query, Response
 from pydantic import BaseModel
@@ -9,11 +9,12 @@ from app.access.tokens import Caller, Scope
 from app.api.auth import READERS, Admin, TheHub, allow
 from app.api.intake import json_router
 from app.core.fields import Duration, Line, Model, Name
+from app.events.log import Event, emit
 from app.lifecycle import requests, scan, views
 from app.lifecycle.repairer import DeadlineRepairer
 from app.lifecycle.scan import ScanFilter, ScanPage
 from app.lifecycle.views import VmFilter, VmPage, VmView
-from app.vms import operations, registry
+from app.vms import amending, debounce, operations, registry
 from app.vms.registry import Registration, VmSpec
 
 router = json_router("vms")
@@ -55,6 +56,14 @@ async def put_vm(hub: TheHub, caller: Admin, vm: Name, spec: VmSpec, response: R
     return await views.get_vm(hub, vm)
 
 
+@router.patch("/vms/{vm}")
+async def amend_vm(hub: TheHub, caller: Admin, vm: Name, changes: dict[str, Any]) -> VmView:
+    """Takes any of the fields of a PUT, and keeps the rest. null restores a field's default."""
+    async with hub.db.transaction() as tx:
+        await amending.amend(tx, vm, changes, caller.actor)
+    return await views.get_vm(hub, vm)
+
+
 @router.get("/vms/{vm}", dependencies=[allow(Scope.READ, own=True)])
 async def get_vm(hub: TheHub, vm: Name) -> VmView:
     return await views.get_vm(hub, vm)
@@ -65,6 +74,7 @@ async def forget_vm(hub: TheHub, caller: Admin, vm: Name) -> None:
     """Stops managing it. The machine is not touched."""
     async with hub.db.transaction() as tx:
         await operations.forget(tx, vm, caller.actor)
+    await debounce.bury(hub.redis, [vm])
 
 
 @router.post("/vms/{vm}/sleep", status_code=202)
@@ -125,5 +135,9 @@ async def scan_vms(hub: TheHub, wanted: Annotated[ScanFilter, Query()]) -> ScanP
 
 
 @router.post("/repair-deadlines")
-async def repair_deadlines(hub: TheHub, _: Admin, dry_run: bool = False) -> Repair:
-    return Repair(**await DeadlineRepairer(hub).repair(dry_run=dry_run))
+async def repair_deadlines(hub: TheHub, caller: Admin, dry_run: bool = False) -> Repair:
+    counts = await DeadlineRepairer(hub).repair(dry_run=dry_run)
+    if not dry_run:
+        async with hub.db.transaction() as tx:
+            await emit(tx, Event("fleet.deadlines_repaired", {**counts}, actor=caller.actor))
+    return Repair(**counts)

@@ -1,0 +1,142 @@
+"""Calls the hub's API. It follows no redirect, repeats nothing, and fails only with `Failure`."""
+
+import difflib
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+from urllib.parse import quote, urlencode
+
+import orjson
+
+from app.cli.exits import Exit, Failure
+
+MAX_BODY_BYTES = 32 * 2**20
+
+_PAGE = 1000
+_CODES = {
+    **dict.fromkeys((401, 403), Exit.DENIED),
+    404: Exit.NOT_FOUND,
+    **dict.fromkeys((500, 503), Exit.UNAVAILABLE),
+}
+_NO_SUCH = re.compile(r"there is no (provider|target|agent|policy|channel|token|VM) '([^']+)'")
+
+
+def at(*segments: str) -> str:
+    """A path in which each name stays one segment, whatever it holds."""
+    if not all(segment.strip(".") for segment in segments):
+        raise Failure("a name or an id is empty", Exit.USAGE)
+    return "/".join(quote(segment, safe="", errors="replace") for segment in segments)
+
+
+def call(method: str, path: str, body: object = None, *, timeout: float = 90, **query: Any) -> Any:
+    try:
+        return _request(method, path, body, timeout, query)
+    except Failure as failure:
+        raise Failure(with_suggestion(str(failure)), failure.code, **failure.facts) from None
+
+
+def get(path: str, **query: Any) -> Any:
+    return call("GET", path, **query)
+
+
+def post(path: str, body: object = None, **query: Any) -> Any:
+    return call("POST", path, body, **query)
+
+
+def find(path: str) -> Any:
+    """None if there is no such thing."""
+    try:
+        return _request("GET", path, None, 90, {})
+    except Failure as failure:
+        if failure.code is not Exit.NOT_FOUND:
+            raise
+        return None
+
+
+def every(path: str, key: str | None = None, **query: Any) -> Iterator[Any]:
+    """The items of all pages."""
+    while True:
+        page = get(path, **query)
+        yield from page[key or path]
+        if not page.get("next"):
+            return
+        query["cursor"] = page["next"]
+
+
+def first(count: int | None, path: str, **query: Any) -> list[Any]:
+    """That many items, or all of them."""
+    return [*islice(every(path, limit=min(count or _PAGE, _PAGE), **query), count)]
+
+
+def names(plural: str, prefix: str = "", timeout: float = 2) -> list[str]:
+    query = {"prefix": prefix or None, "limit": 200} if plural == "vms" else {}
+    page = _request("GET", plural, None, timeout, query)
+    return [item.get("name") or item["id"] for item in page[plural]]
+
+
+def with_suggestion(message: str) -> str:
+    """Answers `there is no target 'gup'` with the closest name that does exist."""
+    if not (missing := _NO_SUCH.search(message)):
+        return message
+    noun, typed = missing.groups()
+    plural = "policies" if noun == "policy" else f"{noun.lower()}s"
+    # A fleet is too large to fetch, so VMs are looked for under ever shorter prefixes.
+    with suppress(Failure):  # The token may not be one that can list.
+        for prefix in (typed[:-1], typed[: len(typed) // 2], "") if noun == "VM" else ("",):
+            known = {name.lower(): name for name in names(plural, prefix)}
+            for close in difflib.get_close_matches(typed.lower(), known, n=1):
+                return f"{message[: missing.end()]}; did you mean {known[close]!r}?"
+    command = {"VM": "vm", "agent": "agents"}.get(noun, noun)
+    return f"{message[: missing.end()]}; see `ebbtide {command} list`"
+
+
+def _request(method: str, path: str, body: object, timeout: float, query: dict[str, Any]) -> Any:
+    # Imported here, so that `--help` does not wait for them.
+    import http.client
+    import urllib.request
+
+    from app.cli.connection import url_and_token
+
+    url, token = url_and_token()
+    try:
+        given = urlencode({k: v for k, v in query.items() if v is not None}, doseq=True)
+        data = None if body is None else orjson.dumps(body)
+    except (TypeError, UnicodeError) as error:
+        raise Failure(f"this cannot be sent as JSON in UTF-8: {error}") from None
+    if data and len(data) > MAX_BODY_BYTES:
+        raise Failure(f"this is over the hub's limit of {MAX_BODY_BYTES >> 20} MiB: split it")
+    headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
+    request = urllib.request.Request(f"{url}/v1/{path}?{given}", data, headers, method=method)
+
+    opener = urllib.request.OpenerDirector()
+    opener.add_handler(urllib.request.HTTPHandler())
+    opener.add_handler(urllib.request.HTTPSHandler())
+    if not re.match(r"(localhost|127\.[\d.]+|\[::1\])(:|$)", request.host):
+        opener.add_handler(urllib.request.ProxyHandler())
+    try:
+        with opener.open(request, timeout=timeout) as response:
+            return _read(url, response.status, response.read())
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        if cause := getattr(error, "reason", None):
+            fix = "start it with `ebbtide up`, or check EBBTIDE_URL"
+            message = f"cannot reach {url} ({getattr(cause, 'strerror', None) or cause}): {fix}"
+        else:
+            unsure = "" if method == "GET" else ", so check whether it took effect"
+            message = f"{url} did not answer ({error}){unsure}"
+        raise Failure(message, Exit.UNAVAILABLE) from None
+
+
+def _read(url: str, status: int, content: bytes) -> Any:
+    with suppress(orjson.JSONDecodeError):
+        answer = orjson.loads(content or b"null")
+        if 200 <= status < 300:
+            return answer
+        if isinstance(answer, dict) and answer.get("status") == status and "detail" in answer:
+            fix = "; check EBBTIDE_TOKEN" if status == 401 else ""
+            raise Failure(f"{answer['detail']}{fix}", _CODES.get(status, Exit.REFUSED), **answer)
+    raise Failure(
+        f"{url} answered HTTP {status}, but not as Ebbtide does: check EBBTIDE_URL and any proxy",
+        Exit.UNAVAILABLE,
+    )

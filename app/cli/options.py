@@ -1,0 +1,115 @@
+"""Options and habits that commands share, so that they read and behave alike."""
+
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperGroup
+
+from app.cli import client
+from app.cli.exits import Exit, Failure
+from app.cli.output import Columns, complain, remark, say, show_list
+
+SECRET_FORMS = "Give env:NAME, file:PATH, - for stdin, or the value itself."
+SHOWN_BY_DEFAULT = 50
+
+
+class Sections(TyperGroup):
+    """Lists commands under headings. Rich would too, but takes longer to import than all else."""
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {"Commands": []}
+        width = max(map(len, self.commands))
+        for name, command in self.commands.items():
+            heading = getattr(command, "rich_help_panel", None) or "Commands"
+            row = name.ljust(width), command.get_short_help_str(limit=200)
+            sections.setdefault(heading, []).append(row)
+        for heading, rows in sections.items():
+            with formatter.section(heading):
+                formatter.write_dl(rows)
+
+
+def group(help: str) -> typer.Typer:
+    return typer.Typer(cls=Sections, help=help, no_args_is_help=True)
+
+
+def completing(plural: str) -> Callable[[str], list[str]]:
+    def complete(incomplete: str) -> list[str]:
+        with suppress(Failure):
+            return client.names(plural, incomplete)
+        return []
+
+    return complete
+
+
+def naming(plural: str, help: str) -> Any:
+    """An option whose value is one of the hub's names."""
+    metavar = "ID" if plural == "vms" else "NAME"
+    return typer.Option(help=help, metavar=metavar, autocompletion=completing(plural))
+
+
+def duration(help: str, *flags: str) -> Any:
+    return typer.Option(*flags, metavar="DURATION", help=help)
+
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Show what would change, and stop.")]
+Confirm = Annotated[
+    bool, typer.Option("--confirm", help="Go ahead even if it makes over 20 VMs due at once.")
+]
+Limit = Annotated[
+    int | None,
+    typer.Option(
+        "--limit",
+        "-n",
+        min=0,
+        max=10**9,
+        metavar="N",
+        help=f"How many; 0 is all. A table has {SHOWN_BY_DEFAULT} by default, and JSON has all.",
+    ),
+]
+Provider = Annotated[str | None, naming("providers", "Only this provider.")]
+Vm = Annotated[str, typer.Argument(metavar="ID", autocompletion=completing("vms"))]
+Vms = Annotated[list[str], typer.Argument(metavar="ID...", autocompletion=completing("vms"))]
+SomeVms = Annotated[
+    list[str] | None, typer.Argument(metavar="ID...", autocompletion=completing("vms"))
+]
+
+
+def list_pages(
+    path: str, columns: Columns, limit: int | None, as_json: bool, if_empty: str, **query: Any
+) -> None:
+    if limit is None and not as_json:
+        items = client.first(SHOWN_BY_DEFAULT + 1, path, **query)
+        show_list(items[:SHOWN_BY_DEFAULT], columns, as_json, if_empty)
+        if len(items) > SHOWN_BY_DEFAULT:
+            remark(f"These are the first {SHOWN_BY_DEFAULT}. --limit 0 shows all.")
+    else:
+        show_list(client.first(limit or None, path, **query), columns, as_json, if_empty)
+
+
+def for_each(ids: Sequence[str], act: Callable[[str], str]) -> None:
+    """One that is refused does not stop the rest, but does set the exit code."""
+    code = Exit.OK
+    for id in dict.fromkeys(ids):
+        try:
+            say(act(id))
+        except Failure as failure:
+            if failure.code in (Exit.DENIED, Exit.UNAVAILABLE):
+                raise
+            complain(str(failure) if id in str(failure) else f"{id}: {failure}")
+            code = code or failure.code
+    raise typer.Exit(code)
+
+
+def can_ask() -> bool:
+    return sys.stdin.isatty()
+
+
+def ask(question: str, yes: bool) -> None:
+    """Only a person is asked: a script that names something means it."""
+    if not yes and can_ask():
+        typer.confirm(question, abort=True, err=True)

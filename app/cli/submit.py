@@ -1,0 +1,160 @@
+"""`ebbtide task submit`. Stdout gets the id or, with `--wait`, the result, and nothing else."""
+
+import re
+import sys
+import time
+from typing import Annotated, Any
+
+import typer
+
+from app.cli import client
+from app.cli.exits import Exit, Failure
+from app.cli.inputs import given, json_objects, key_values, read_text
+from app.cli.options import Json, can_ask, duration, naming
+from app.cli.output import count, remark, say, show_json, show_text
+
+MAX_BATCH = 1000
+
+_LONGEST_POLL_SECONDS = 1
+_OUTAGE_SECONDS = 300
+
+Wait = Annotated[bool, typer.Option("--wait", "-w", help="Wait for the end; print the result.")]
+
+
+def submit(
+    prompt: Annotated[
+        str | None, typer.Argument(metavar="PROMPT", help="Left out, or -, it is stdin.")
+    ] = None,
+    file: Annotated[
+        str | None, typer.Option("--file", "-f", metavar="FILE", help="Holds the prompt.")
+    ] = None,
+    batch: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Up to 1,000 tasks as JSON Lines: all of them or none."),
+    ] = None,
+    target: Annotated[str | None, naming("targets", "Where it goes.")] = None,
+    vm: Annotated[str | None, naming("vms", "Its VM, whose executor is the default.")] = None,
+    agent: Annotated[str | None, naming("agents", "The agent settings to send.")] = None,
+    param: Annotated[
+        list[str] | None,
+        typer.Option("--param", "-p", metavar="KEY=TEXT|KEY:=JSON", help="A model parameter."),
+    ] = None,
+    metadata: Annotated[
+        list[str] | None,
+        typer.Option("--metadata", "-m", metavar="KEY=TEXT|KEY:=JSON", help="To find it by."),
+    ] = None,
+    idempotency_key: Annotated[
+        str | None, typer.Option(metavar="KEY", help="A repeat returns the first task.")
+    ] = None,
+    ttl: Annotated[str | None, duration("How long delivery is tried (24h).")] = None,
+    timeout: Annotated[str | None, duration("How long it may run (24h).")] = None,
+    recycle_vm_on: Annotated[
+        list[str] | None, typer.Option(metavar="STATE", help="Recycle its VM if it ends so.")
+    ] = None,
+    wait: Wait = False,
+    json: Json = False,
+) -> None:
+    """Submit a task, and print its id.
+
+    \b
+    ebbtide task submit --target gpu --wait "Fix the failing test"
+    git diff | ebbtide task submit --vm dev-1 -m pr=42 -p temperature:=0.2
+    ebbtide task submit --target gpu --batch tasks.jsonl
+    """
+    if len(given(prompt=prompt, file=file, batch=batch)) > 1:
+        raise Failure("give only one of a prompt, --file and --batch", Exit.USAGE)
+    task = given(
+        target=target,
+        vm=vm,
+        agent=agent,
+        model_params=key_values(param, "--param"),
+        metadata=key_values(metadata, "--metadata"),
+        idempotency_key=idempotency_key,
+        ttl=ttl,
+        timeout=timeout,
+        recycle_vm_on=recycle_vm_on,
+    )
+    if batch is not None:
+        return _submit_batch(batch, task, wait, json)
+    if prompt is None and file is None and can_ask():
+        raise Failure("give a prompt: as an argument, with --file, or on stdin", Exit.USAGE)
+    if prompt in (None, "-"):
+        prompt = read_text(file or "-", "utf-8")
+    accepted = client.post("tasks", task | {"prompt": prompt})
+    if json and not wait:
+        return show_json(accepted)
+    return report(accepted["id"], wait=wait, as_json=json)
+
+
+def report(id: str, *, wait: bool, as_json: bool) -> None:
+    if not wait:
+        return show_json(client.get(client.at("tasks", id))) if as_json else say(id)
+    task = _ended(id)
+    if as_json:
+        show_json(task)
+    elif isinstance(task["result"], str) and not sys.stdout.isatty():
+        typer.echo(task["result"].encode(), nl=False)  # A pipe gets it byte for byte.
+    elif task["result"] is not None:
+        show_text(task["result"])
+    if task["state"] != "succeeded":
+        why = ": ".join(filter(None, (task["state"], task["reason"], task["detail"])))
+        raise Failure(f"task {id} {why}", Exit.BAD_NEWS)
+    return None
+
+
+def _submit_batch(path: str, defaults: dict[str, Any], wait: bool, as_json: bool) -> None:
+    if "idempotency_key" in defaults:
+        raise Failure("each task needs a key of its own: put them in the file", Exit.USAGE)
+    rows = [*json_objects(read_text(path), path, "tasks")]
+    if not 0 < len(rows) <= MAX_BATCH:
+        raise Failure(f"{path} has {count(len(rows), 'task')}; a batch takes 1 to {MAX_BATCH:,}")
+    try:
+        tasks = client.post("tasks/batch", {"tasks": [_over(defaults, t) for _, t in rows]})[
+            "tasks"
+        ]
+    except Failure as failure:
+        if not (item := re.match(r"tasks\W(\d+)\W* ?", str(failure))):
+            raise
+        why = str(failure)[item.end() :]
+        raise Failure(f"{path}, row {rows[int(item[1])][0]}: {why}", failure.code) from None
+    if wait:
+        tasks = [_ended(task["id"]) for task in tasks]
+    if as_json:
+        show_json(tasks)
+    else:
+        for task in tasks:
+            say(f"{task['id']} {task['state']}" if wait else task["id"])
+    if wait and (failed := sum(task["state"] != "succeeded" for task in tasks)):
+        raise Failure(f"{failed} of {count(len(tasks), 'task')} did not succeed", Exit.BAD_NEWS)
+
+
+def _over(defaults: dict[str, Any], task: dict[str, Any]) -> dict[str, Any]:
+    merged = defaults | task
+    for field in ("metadata", "model_params"):
+        if field in defaults and isinstance(task.get(field), dict):
+            merged[field] = defaults[field] | task[field]
+    return merged
+
+
+def _ended(id: str) -> dict[str, Any]:
+    """Says on stderr what the task waits on, and rides out a restart of the hub."""
+    said, pause, heard = None, 0.05, None
+    while True:
+        try:
+            task: dict[str, Any] = client.get(client.at("tasks", id))
+        except Failure as failure:
+            patient = heard is not None and time.monotonic() - heard < _OUTAGE_SECONDS
+            if failure.code is not Exit.UNAVAILABLE or not patient:
+                raise Failure(f"{failure} (waiting for task {id})", failure.code) from None
+            news = "unknown, until the hub answers again"
+        else:
+            if task["ended_at"]:
+                return task
+            heard = time.monotonic()
+            obstacle = task["last_error"] or task["waiting_on"]
+            brief = obstacle in (None, "worker", "delivery")
+            news = task["state"] if brief else f"{task['state']} ({obstacle})"
+        if news != said:
+            remark(f"Task {id} is {news}.")
+        time.sleep(pause)
+        said, pause = news, min(pause * 1.5, _LONGEST_POLL_SECONDS)
