@@ -10,11 +10,12 @@ from typing import Any
 from celery import Celery, Task, signals
 from flower.views import BaseHandler  # type: ignore[import-untyped]
 
-from app.core import migrate, redis
+from app.core import redis
 from app.core.errors import Refusal
 from app.core.logs import configure_logs
 from app.core.passes import Pass
 from app.core.settings import load_settings
+from app.core.shipped import shipped
 from app.core.wakeups import BEAT, LAST_SEEN
 from app.worker import exporter
 
@@ -29,7 +30,7 @@ _redis = redis.connect_blocking(settings.redis_url)
 
 app = Celery("ebbtide")
 # By path, so that another project's celeryconfig.py in the working folder is never picked up.
-_config = runpy.run_path(str(migrate.shipped("celeryconfig.py")))
+_config = runpy.run_path(str(shipped("celeryconfig.py")))
 app.conf.update(
     {name: value for name, value in _config.items() if name.islower() and name[0] != "_"}
 )
@@ -82,6 +83,8 @@ def _log_as_json(**_: object) -> None:
 
 @signals.celeryd_init.connect
 def _prepare_worker(**_: object) -> None:
+    from app.core import migrate  # Here, to spare beat and Flower the 40 MiB of the SQL libraries.
+
     try:
         migrate.require_current(settings)
         exporter.start(settings)

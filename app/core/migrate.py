@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import psycopg
 import sqlalchemy as sa
@@ -16,13 +15,7 @@ from app.core.database import connection_options, refusing
 from app.core.errors import Conflict, Invalid
 from app.core.schema import SCHEMA
 from app.core.settings import Settings
-
-
-def shipped(name: str) -> Path:
-    """A top-level file of the project, in a checkout or in an installed wheel."""
-    package = Path(__file__).parents[1]
-    bundled = package / "_bundled" / name
-    return bundled if bundled.exists() else package.parent / name
+from app.core.shipped import shipped
 
 
 @contextmanager
