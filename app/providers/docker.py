@@ -48,11 +48,10 @@ class DockerProvider(BlockingProvider[DockerSpec]):
     has_uids = True
     can_snapshot = True
 
-    def connect(self, seconds: float | None = None) -> Any:
+    def connect(self, **options: Any) -> Any:
         return docker.from_env(
             environment=os.environ | ({"DOCKER_HOST": self.spec.host} if self.spec.host else {}),
-            timeout=seconds or self.timeout.total_seconds(),
-            max_pool_size=THREADS,
+            **{"timeout": self.timeout.total_seconds(), "max_pool_size": THREADS} | options,
         ).api
 
     def explain(self, error: Exception) -> ProviderError | None:
@@ -82,7 +81,7 @@ class DockerProvider(BlockingProvider[DockerSpec]):
             return Power.SLEEPING
         if container["HostConfig"]["AutoRemove"]:
             raise Unsupported(f'stopping {vm.ref} would remove it (--rm); set sleep = "pause"')
-        stop = partial(self.connect(LONG_CALL_SECONDS).stop, uid)
+        stop = partial(self._patient_client().stop, uid)
         return Power.SLEEPING if self.carry_on(f"stop {uid}", stop) else Power.CHANGING
 
     def blocking_wake(self, vm: Handle) -> Power:
@@ -123,10 +122,14 @@ class DockerProvider(BlockingProvider[DockerSpec]):
         try:
             self.sdk.inspect_image(f"{SNAPSHOTS}:{tag}")
         except ImageNotFound:
-            commit = partial(self.connect(LONG_CALL_SECONDS).commit, uid, SNAPSHOTS, tag)
+            commit = partial(self._patient_client().commit, uid, SNAPSHOTS, tag)
             if not self.carry_on(f"commit {uid}", commit):
                 return None
         return f"{SNAPSHOTS}:{tag}"
+
+    def _patient_client(self) -> Any:
+        """For requests that Docker may abandon if their sender hangs up."""
+        return self.connect(timeout=LONG_CALL_SECONDS, version=self.sdk.api_version)
 
     def _inspect(self, vm: Handle) -> Any:
         wanted = vm.uid or vm.ref

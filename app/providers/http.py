@@ -58,13 +58,13 @@ class HttpProvider(RestProvider[HttpSpec]):
     async def check_health(self) -> None:
         answer = await self.request("GET", "/health")
         if not answer.ok:
-            raise ProviderError(f"GET /health: {answer}")
+            raise ProviderError(f"GET /health: {self.quote(answer)}")
 
     async def look(self, vm: Handle) -> Machine | None:
         answer = await self.request("GET", _path(vm))
         if self._says_gone(answer):
             return None
-        machine = _parse(Entry, answer).machine()
+        machine = self._parse(Entry, answer).machine()
         if vm.uid and not machine.uid:
             raise ProviderError(f"the answer has no uid, so it may not be about {vm.uid}")
         return vm.own(machine)
@@ -80,7 +80,7 @@ class HttpProvider(RestProvider[HttpSpec]):
         if answer is None:
             return Deletion.ALREADY_GONE
         if answer.status not in (200, 202, 204):
-            raise ProviderError(str(answer))
+            raise ProviderError(self.quote(answer))
         return Deletion.ACCEPTED if answer.status == 202 else Deletion.DONE
 
     async def list_machines(self) -> list[Machine]:
@@ -88,7 +88,7 @@ class HttpProvider(RestProvider[HttpSpec]):
         cursors: set[str] = set()
         query = None
         while len(cursors) < MAX_PAGES:
-            page = _parse(Page, await self.request("GET", "/vms", query))
+            page = self._parse(Page, await self.request("GET", "/vms", query))
             machines += (entry.machine() for entry in page.vms)
             if not page.next:
                 return machines
@@ -103,7 +103,8 @@ class HttpProvider(RestProvider[HttpSpec]):
         if answer is None:
             raise Missing(vm)
         if not answer.ok:
-            raise (Unsupported if answer.status in (405, 501) else ProviderError)(str(answer))
+            kind = Unsupported if answer.status in (405, 501) else ProviderError
+            raise kind(self.quote(answer))
         return Power.CHANGING if answer.status == 202 else goal
 
     async def _change(self, vm: Handle, method: str, suffix: str = "") -> Answer | None:
@@ -114,6 +115,14 @@ class HttpProvider(RestProvider[HttpSpec]):
             query = {"uid": vm.uid} if vm.uid else None
             answer = await self.request(method, _path(vm) + suffix, query)
         return None if self._says_gone(answer) else answer
+
+    def _parse(self, shape: type[Shape], answer: Answer) -> Shape:
+        if not answer.ok:
+            raise ProviderError(self.quote(answer))
+        try:
+            return shape.model_validate_json(answer.body)
+        except ValidationError as error:
+            raise ProviderError(f"the answer is malformed: {describe(error.errors())}") from None
 
     def _says_gone(self, answer: Answer) -> bool:
         match answer.json():
@@ -128,12 +137,3 @@ def _path(vm: Handle) -> str:
     if not vm.ref.strip("/") or {".", ".."} & set(re.split(r"[/\\]", vm.ref)):
         raise Unsupported(f"the ref {vm.ref!r} cannot be part of a URL; register another")
     return f"/vms/{quote(vm.ref, safe='')}"
-
-
-def _parse(shape: type[Shape], answer: Answer) -> Shape:
-    if not answer.ok:
-        raise ProviderError(str(answer))
-    try:
-        return shape.model_validate_json(answer.body)
-    except ValidationError as error:
-        raise ProviderError(f"the answer is malformed: {describe(error.errors())}") from None

@@ -54,9 +54,13 @@ class RestProvider(Provider[Spec]):
                 )
         except HttpError as error:
             raise ProviderError(f"{method} {path}: {error}") from None
-        if token and not answer.ok:  # Error pages quote the request, and we quote error pages.
-            answer.body = answer.body.replace(token.encode(), MASK.encode())
         return answer
+
+    def quote(self, answer: Answer) -> str:
+        """For an error's message. The answer may in turn quote our token."""
+        if token := self.spec.token:
+            answer = Answer(answer.status, answer.body.replace(token.encode(), MASK.encode()))
+        return str(answer)
 
     @asynccontextmanager
     async def one_timeout(self) -> AsyncIterator[None]:

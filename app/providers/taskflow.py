@@ -78,7 +78,7 @@ class TaskflowProvider(RestProvider[RestSpec]):
                 raise Missing(vm)
         trace = TRACE_ID.search(answer.body)
         traced = f" (trace_id {trace[1].decode()})" if trace else ""
-        raise ProviderError(f"taskflow failed{traced}: {answer}")
+        raise ProviderError(f"taskflow failed{traced}: {self.quote(answer)}")
 
 
 def _owners(vm: Handle) -> dict[str, str]:

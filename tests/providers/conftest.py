@@ -1,9 +1,14 @@
+import os
+import sys
 from dataclasses import replace
 from datetime import timedelta
 
+import aiohttp
 import pytest
 
 from app.core.http import Http
+from app.local.child import Child, scratch_folder
+from app.local.ports import free_port
 from app.providers.base import Handle, Power
 from app.providers.registry import parse_spec, provider_type
 from tests.providers.sites.docker import DockerSite
@@ -12,6 +17,7 @@ from tests.providers.sites.fakes import OWNERS, FakeTaskflow, HttpSite, Taskflow
 from tests.providers.sites.kubernetes import KubernetesSite
 from tests.providers.sites.libvirt import LibvirtSite
 from tests.providers.sites.site import unique
+from tests.support.api import ADMIN_TOKEN, Client
 from tests.support.fake_provider import FakeProvider
 
 
@@ -94,3 +100,24 @@ def launch(site, remote, settles):
         return replace(vm, uid=(await remote.look(vm)).uid)
 
     return launch
+
+
+@pytest.fixture
+async def up(site):
+    """A client for `ebbtide up`, started after the site so that it inherits its environment."""
+    with scratch_folder("ebbtide-up-") as home:
+        home.chmod(0o755)  # Under root, the embedded servers run as nobody.
+        port = free_port()
+        command = [sys.executable, "-m", "app", "up", f"--data-dir={home}/data", f"--port={port}"]
+        environment = {k: v for k, v in os.environ.items() if not k.startswith("EBBTIDE_")} | {
+            "XDG_CONFIG_HOME": str(home),
+            "EBBTIDE_ADMIN_TOKEN": ADMIN_TOKEN,
+        }
+        child = Child("up", command, home / "logs", cwd=home, env=environment)
+        child.start()
+        try:
+            child.wait_until(lambda: "Ebbtide is up" in child.log.read_text())
+            async with aiohttp.ClientSession() as session:
+                yield Client(f"http://127.0.0.1:{port}", session)
+        finally:
+            child.stop()

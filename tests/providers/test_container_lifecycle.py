@@ -1,18 +1,14 @@
 """The whole product in real time: `ebbtide up`, dockerd, and the edge and agent in a container."""
 
-import os
 import sys
 from datetime import datetime
 from pathlib import Path
 
-import aiohttp
 import pytest
 
 from app.guest.protocol import new_secret
-from app.local.child import Child, scratch_folder
 from app.local.ports import free_port
 from tests.providers.sites.site import unique
-from tests.support.api import ADMIN_TOKEN, Client
 from tests.support.receiver import Receiver
 
 pytestmark = pytest.mark.services
@@ -30,46 +26,26 @@ def site(docker_site):
     return docker_site
 
 
-@pytest.fixture
-async def api():
-    with scratch_folder("ebbtide-up-") as home:
-        home.chmod(0o755)  # Under root, the embedded servers run as nobody.
-        port = free_port()
-        command = [sys.executable, "-m", "app", "up", f"--data-dir={home}/data", f"--port={port}"]
-        environment = {k: v for k, v in os.environ.items() if not k.startswith("EBBTIDE_")} | {
-            "XDG_CONFIG_HOME": str(home),
-            "EBBTIDE_ADMIN_TOKEN": ADMIN_TOKEN,
-        }
-        up = Child("up", command, home / "logs", cwd=home, env=environment)
-        up.start()
-        try:
-            up.wait_until(lambda: "Ebbtide is up" in up.log.read_text())
-            async with aiohttp.ClientSession() as session:
-                yield Client(f"http://127.0.0.1:{port}", session)
-        finally:
-            up.stop()
-
-
-async def test_a_container_works_sleeps_wakes_is_warned_and_goes(site, api, tmp_path):
+async def test_a_container_works_sleeps_wakes_is_warned_and_goes(site, up, tmp_path):
     name, port, secret = unique(), free_port(), new_secret()
     stranger = site.client.containers.get(site.create(unique(), {"fleet": "theirs"}))
 
     async def put(path, **body):
-        (await api.put(f"/v1/{path}", body)).ok()
+        (await up.put(f"/v1/{path}", body)).ok()
 
     async def until(path, field, wanted):
         async def read():
-            return (await api.get(f"/v1/{path}")).ok()[field]
+            return (await up.get(f"/v1/{path}")).ok()[field]
 
         await site.until(read, wanted)
-        return (await api.get(f"/v1/{path}")).ok()
+        return (await up.get(f"/v1/{path}")).ok()
 
     async def result_of(prompt):
-        task = (await api.post("/v1/tasks", {"vm": name, "prompt": prompt})).ok()
+        task = (await up.post("/v1/tasks", {"vm": name, "prompt": prompt})).ok()
         return (await until(f"tasks/{task['id']}", "state", "succeeded"))["result"]
 
     async def happened(type):
-        found = await api.get("/v1/events", params={"vm": name, "type": type})
+        found = await up.get("/v1/events", params={"vm": name, "type": type})
         return bool(found.ok()["events"])
 
     async def set_timers(sleep, recycle):
@@ -79,8 +55,8 @@ async def test_a_container_works_sleeps_wakes_is_warned_and_goes(site, api, tmp_
     await set_timers(sleep="off", recycle="off")
     executor = {"url": f"http://127.0.0.1:{port}/", "secret": secret}
     await put(f"vms/{name}", provider="docker", policy="brief", executor=executor)
-    token = (await api.post("/v1/tokens", {"name": name, "vm": name})).ok()["token"]
-    (tmp_path / "guest.pyz").write_bytes((await api.get("/guest.pyz")).body)
+    token = (await up.post("/v1/tokens", {"name": name, "vm": name})).ok()["token"]
+    (tmp_path / "guest.pyz").write_bytes((await up.get("/guest.pyz")).body)
     site.create(
         name,
         command=["/bin/sh", "-c", GUEST],
@@ -89,7 +65,7 @@ async def test_a_container_works_sleeps_wakes_is_warned_and_goes(site, api, tmp_
         environment={
             "PORT": port,
             "EBBTIDE_EDGE_SECRET": secret,
-            "EBBTIDE_URL": api.url,
+            "EBBTIDE_URL": up.url,
             "EBBTIDE_VM": name,
             "EBBTIDE_TOKEN": token,
         },
@@ -116,7 +92,7 @@ async def test_a_container_works_sleeps_wakes_is_warned_and_goes(site, api, tmp_
     assert not site.client.containers.list(all=True, filters={"name": name})
 
     namesake = site.client.containers.get(site.create(name))
-    assert (await api.post(f"/v1/vms/{name}/connect")).status == 410
+    assert (await up.post(f"/v1/vms/{name}/connect")).status == 410
     await site.until(lambda: happened("vm.cleanup"), True)
     for spared in (namesake, stranger):
         assert site.client.containers.get(spared.id).status == "running"

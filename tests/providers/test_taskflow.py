@@ -60,3 +60,11 @@ async def test_a_vm_without_its_host_is_told_which_label_to_add(site, remote, la
     with pytest.raises(Unsupported, match="needs the label host_id"):
         await remote.delete(vm)
     assert site.fake.count("delete") == 0
+
+
+async def test_a_refusal_that_quotes_the_token_is_masked(site, connect, launch):
+    vm = await launch()
+    site.fake.script("look", (200, {"code": 401, "message": "bad token hunter2"}))
+
+    with pytest.raises(ProviderError, match=r"bad token \*+"):
+        await connect(token="hunter2").look(vm)

@@ -1,0 +1,42 @@
+"""Each tutorial's fleet.toml, applied to a real hub that manages a real service."""
+
+import re
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from app.events.channels import parse_channel
+
+pytestmark = pytest.mark.services
+
+
+@pytest.fixture(params=["ec2", "kubernetes"])
+def site(request):
+    return request.getfixturevalue(f"{request.param}_site")
+
+
+async def test_the_fleet_is_adopted_slept_and_recycled(site, launch, remote, up):
+    page = Path(__file__).parents[2] / f"docs/tutorials/{site.spec['kind']}.md"
+    fleet = tomllib.loads(re.search(r"```toml\n(.*?)```", page.read_text(), re.DOTALL)[1])
+    (provider,) = fleet["providers"].values()
+    provider |= site.spec | {"mode": "enforce"}
+    for channel in fleet.pop("channels", {}).values():  # Checked, but no mail is sent.
+        parse_channel(channel)
+    ours = await launch(labels=provider["adopt"]["labels"] | {"ebbtide.owner": "dev"})
+    theirs = await launch(labels={"ebbtide.fleet": "theirs"})
+
+    async def states():
+        return [(vm["ref"], vm["state"]) for vm in (await up.get("/v1/vms")).ok()["vms"]]
+
+    (await up.post("/v1/apply", fleet)).ok()
+    await site.until(states, [(ours.ref, "running")])
+    (vm,) = (await up.get("/v1/vms")).ok()["vms"]
+    assert (vm["owner"], vm["policy"]) == ("dev", provider["adopt"]["policy"])
+
+    for verb, state in [("sleep", "sleeping"), ("wake", "running"), ("recycle", "recycled")]:
+        (await up.post(f"/v1/vms/{vm['id']}/{verb}")).ok()
+        await site.until(states, [(ours.ref, state)])
+
+    assert await remote.look(ours) is None
+    assert (await remote.look(theirs)).power == "running"
