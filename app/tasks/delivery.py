@@ -1,22 +1,20 @@
-"""One attempt to hand a task to its executor: built from the database the same way every time."""
+"""Hands tasks to their executor, built from the database the same way every time."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from datetime import datetime, timedelta
-from email.utils import parsedate_to_datetime
-from enum import StrEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import orjson
 
-from app.core.fields import check_json, storable
-from app.core.http import Answer, HttpError
+from app.core.http import HttpError
 from app.core.hub import Hub, Signer
 from app.guest.protocol import sign
-from app.tasks.targets import targets
-from app.tasks.transitions import MAX_RESULT_BYTES, Ending, SignOfLife, expiry
+from app.tasks import answers
+from app.tasks.answers import Outcome, Result
+from app.tasks.targets import Target, targets
+from app.tasks.transitions import Ending, expiry
 
-_BUSY = (409, 429, 503)
-_SHORTEST_WAIT, _LONGEST_WAIT = 0.25, 3600
+MAX_BATCH_BYTES = 4 * 2**20
 
 
 class Delivery(NamedTuple):
@@ -47,40 +45,68 @@ class Delivery(NamedTuple):
     vm_state: str | None
 
 
-class Result(StrEnum):
-    DELIVERED = "delivered"
-    BUSY = "busy"
-    FAILING = "failing"
-    REJECTED = "rejected"
-    # For the rest, nothing was sent.
-    VM_ASLEEP = "vm_asleep"
-    UNDELIVERABLE = "undeliverable"
-    UNNEEDED = "unneeded"
-
-
 @dataclass(slots=True)
-class Outcome:
-    result: Result
-    news: Ending | SignOfLife | None = None
-    error: str | None = None
-    retry_after: timedelta | None = None
-    may_have_arrived: bool = False
+class Parcel:
+    """What one POST carries. With no target, a task that is not to be sent, and its outcome."""
+
+    lane: str
+    items: list[Delivery]
+    bodies: list[bytes]
+    target: Target | None = None
+    withheld: Outcome | None = None
+    size: int = 0
 
 
 def callback_token(signer: Signer, task: str) -> str:
     return "ebt_task_" + signer.sign(b"task", task)
 
 
-async def attempt(hub: Hub, signer: Signer, item: Delivery) -> Outcome:
-    if item.state != "queued" and not item.rescues:
-        return Outcome(Result.UNNEEDED)  # The executor has been heard from since.
-    if ending := _obstacle(item):
-        return Outcome(Result.UNDELIVERABLE, ending)
-    if item.vm and item.vm_state != "running":
-        return Outcome(Result.VM_ASLEEP)
+def pack(claimed: Iterable[Delivery], signer: Signer, public_url: str) -> list[Parcel]:
+    parcels: list[Parcel] = []
+    filling: dict[str, Parcel] = {}
+    for item in claimed:
+        if withheld := _obstacle(item):
+            parcels.append(Parcel(item.lane, [item], [], withheld=withheld))
+            continue
+        target = targets.read(item.destination)
+        body = _body(item, target, signer, public_url)
+        parcel = filling.get(item.lane)
+        if (
+            parcel is None
+            or len(parcel.items) >= (target.batch_size or 1)
+            or parcel.size + len(body) > MAX_BATCH_BYTES
+        ):
+            parcel = filling[item.lane] = Parcel(item.lane, [], [], target)
+            parcels.append(parcel)
+        parcel.items.append(item)
+        parcel.bodies.append(body)
+        parcel.size += len(body)
+    return parcels
 
-    target = targets.read(item.destination)
-    body = orjson.dumps(
+
+async def send(hub: Hub, parcel: Parcel) -> list[Outcome]:
+    """One attempt. Returns an outcome for each task."""
+    first, target = parcel.items[0], parcel.target
+    if target is None:
+        assert parcel.withheld
+        return [parcel.withheld]
+    message_id, body = first.task, parcel.bodies[0]
+    if target.batch_size:
+        message_id = f"batch_{first.fence}_{first.task}"
+        body = b'{"deliveries":[%b]}' % b",".join(parcel.bodies)
+    headers = sign(target.secret, message_id, int(first.now), body)
+    try:
+        answer = await hub.http.request("POST", target.url, headers=headers, body=body)
+    except HttpError as error:
+        failure = Outcome(Result.FAILING, None, str(error), None, error.may_have_arrived)
+        return [failure] * len(parcel.items)
+    if target.batch_size:
+        return answers.read_batch(answer, [item.task for item in parcel.items], first.now)
+    return [answers.read(answer, first.task, first.now)]
+
+
+def _body(item: Delivery, target: Target, signer: Signer, public_url: str) -> bytes:
+    return orjson.dumps(
         {
             "hub_task_id": item.task,
             "prompt": item.prompt,
@@ -91,73 +117,35 @@ async def attempt(hub: Hub, signer: Signer, item: Delivery) -> Outcome:
             "vm": item.vm,
             "previously_accepted": item.state != "queued",
             "callback": {
-                "url": f"{hub.settings.public_url}/v1/tasks/{item.task}",
+                "url": f"{public_url}/v1/tasks/{item.task}",
                 "token": callback_token(signer, item.task),
             },
         }
     )
-    headers = sign(target.secret, item.task, int(item.now), body)
-    try:
-        answer = await hub.http.request("POST", target.url, headers=headers, body=body)
-    except HttpError as error:
-        return Outcome(Result.FAILING, error=str(error), may_have_arrived=error.may_have_arrived)
-
-    if answer.ok:
-        return Outcome(Result.DELIVERED, _news(item.task, answer.json()))
-    if answer.status in _BUSY:
-        return Outcome(Result.BUSY, error=str(answer), retry_after=_retry_after(answer, item.now))
-    if 400 <= answer.status < 500:
-        return Outcome(Result.REJECTED, Ending(item.task, "failed", f"rejected: {answer}"))
-    return Outcome(Result.FAILING, error=str(answer), may_have_arrived=answer.status >= 500)
 
 
-def _obstacle(item: Delivery) -> Ending | None:
+def _obstacle(item: Delivery) -> Outcome | None:
+    if item.state != "queued" and not item.rescues:
+        return Outcome(Result.UNNEEDED)  # The executor has been heard from since.
+    if ending := _ending(item):
+        return Outcome(Result.UNDELIVERABLE, ending)
+    return Outcome(Result.VM_ASLEEP) if item.vm and item.vm_state != "running" else None
+
+
+def _ending(item: Delivery) -> Ending | None:
     """A task is never sent with part of its context."""
-
-    def failed(reason: str, detail: str) -> Ending:
-        return Ending(item.task, "failed", reason, detail)
-
     if item.expired:
         return expiry(item.task, item.may_have_arrived, item.last_error)
     if item.vm_state in ("recycling", "recycled"):
         return Ending(item.task, "cancelled", "vm_recycled")
     if item.vm is not None and item.vm_state is None:
-        return failed("vm_not_found", f"there is no VM {item.vm!r}")
+        return Ending(item.task, "failed", "vm_not_found", f"there is no VM {item.vm!r}")
     if item.agent is not None and item.agent_context is None:
-        return failed("agent_not_found", f"there is no agent {item.agent!r}")
-    if item.destination is None and item.target is not None:
-        return failed("target_not_found", f"there is no target {item.target!r}")
-    if item.destination is None:
-        return failed("executor_not_found", f"VM {item.vm!r} has no executor")
-    return None
-
-
-def _news(task: str, answer: Any) -> Ending | SignOfLife | None:
-    """The run's state, if the answer states one."""
-    state = answer.get("state") if isinstance(answer, dict) else None
-    if state in ("queued", "dispatched", "running"):
-        return SignOfLife(task, running=state == "running")
-    if state not in ("succeeded", "failed", "cancelled"):
+        return Ending(item.task, "failed", "agent_not_found", f"there is no agent {item.agent!r}")
+    if item.destination is not None:
         return None
-    reason = answer.get("reason") or (None if state == "succeeded" else "no reason given")
-    ending = Ending(task, state, reason and storable(str(reason), 1000))
-    try:
-        if len(orjson.dumps(check_json(answer.get("result")))) > MAX_RESULT_BYTES:
-            raise ValueError("it is over the limit of 1 MiB")
-        ending.result = answer.get("result")
-    except ValueError as error:
-        return Ending(task, "failed", "result_refused", f"the run {state}, but its result: {error}")
-    return ending
-
-
-def _retry_after(answer: Answer, now: float) -> timedelta | None:
-    header = (answer.retry_after or "").strip()
-    try:
-        if header.replace(".", "", 1).isdecimal():
-            seconds = float(header)
-        else:
-            moment: datetime = parsedate_to_datetime(header)
-            seconds = moment.timestamp() - now
-    except (ValueError, OverflowError):
-        return None
-    return timedelta(seconds=min(max(seconds, _SHORTEST_WAIT), _LONGEST_WAIT))
+    if item.target is not None:
+        return Ending(
+            item.task, "failed", "target_not_found", f"there is no target {item.target!r}"
+        )
+    return Ending(item.task, "failed", "executor_not_found", f"VM {item.vm!r} has no executor")

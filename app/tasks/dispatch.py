@@ -13,8 +13,8 @@ from app.core.lanes import Room, backoff
 from app.core.metrics import DELIVERY_LATENCY, ORPHANS_REDELIVERED
 from app.core.passes import Counts, Pass
 from app.tasks import outbox, transitions
-from app.tasks.delivery import Delivery, Outcome, Result, attempt
-from app.tasks.targets import targets
+from app.tasks.answers import Outcome, Result
+from app.tasks.delivery import Delivery, Parcel, pack, send
 from app.tasks.transitions import Ending, SignOfLife
 from app.vms import signals
 from app.vms.debounce import Signal
@@ -24,54 +24,57 @@ log = structlog.get_logger()
 _WAITING_ON = {Result.BUSY: "target_busy", Result.FAILING: "retry", Result.VM_ASLEEP: "vm"}
 
 
-class Dispatcher(Work[Delivery, Outcome]):
+class Dispatcher(Work[Parcel, list[Outcome]]):
     table = "outbox"
-    width = 2048
-    lane_width = 512
+    width = 4096
+    lane_width = 1024
 
-    def weight(self, item: Delivery) -> int:
-        return item.weight
+    def weight(self, item: Parcel) -> int:
+        return sum(delivery.weight for delivery in item.items)
 
-    async def claim(self, room: Room) -> Sequence[Delivery]:
-        self._signer = await self.hub.signer()
+    async def claim(self, room: Room) -> Sequence[Parcel]:
+        signer = await self.hub.signer()
         async with self.hub.db.transaction() as tx:
-            return await outbox.claim(tx, room, self.lease)
+            claimed = await outbox.claim(tx, room, self.lease)
+        return pack(claimed, signer, self.hub.settings.public_url)
 
-    async def call(self, item: Delivery) -> Outcome:
-        return await attempt(self.hub, self._signer, item)
+    async def call(self, item: Parcel) -> list[Outcome]:
+        return await send(self.hub, item)
 
-    async def settle(self, done: Sequence[tuple[Delivery, Outcome]]) -> Counts:
+    async def settle(self, done: Sequence[tuple[Parcel, list[Outcome]]]) -> Counts:
+        tried: list[tuple[Delivery, Outcome]] = []
         accepted, deferred, ending = [], [], []
-        for item, outcome in done:
-            if outcome.result in _WAITING_ON:
-                deferred.append(_deferral(item, outcome))
-            elif outcome.result in (Result.DELIVERED, Result.UNNEEDED):
-                accepted.append(self._acceptance(item, outcome))
-            else:
-                ending.append({"task": item.task, "fence": item.fence})
+        for parcel, outcomes in done:
+            patience = parcel.target and parcel.target.patience(self.hub.settings)
+            for item, outcome in zip(parcel.items, outcomes, strict=True):
+                tried.append((item, outcome))
+                sent = outcome.result is Result.DELIVERED
+                if sent or outcome.result is Result.UNNEEDED:
+                    accepted.append(
+                        {"task": item.task, "fence": item.fence, "sent": sent, "patience": patience}
+                    )
+                elif outcome.result in _WAITING_ON:
+                    deferred.append(_deferral(item, outcome))
+                else:
+                    ending.append({"task": item.task, "fence": item.fence})
 
         async with self.hub.db.transaction() as tx:
-            await transitions.lock(tx, [item.task for item, _ in done])
+            await transitions.lock(tx, [item.task for item, _ in tried])
             ours = {
                 *await outbox.accept(tx, accepted),
                 *await outbox.defer(tx, deferred),
                 *await outbox.still_ours(tx, ending),
             }
-            settled = [(item, outcome) for item, outcome in done if item.task in ours]
+            settled = [(item, outcome) for item, outcome in tried if item.task in ours]
             news = [outcome.news for _, outcome in settled if outcome.news]
             await transitions.hear(tx, [n for n in news if isinstance(n, SignOfLife)])
             await transitions.end(tx, [n for n in news if isinstance(n, Ending)])
-            await breakers.record(tx, [_report(item, outcome) for item, outcome in done])
+            await breakers.record(tx, [_report(*pair) for pair in done])
 
         await self._wake_vms(settled)
         # A result that beat the 2xx took the outbox row with it, and still counts as delivered.
-        _observe([item for item, outcome in done if outcome.result is Result.DELIVERED])
-        return Counter(outcome.result.value for _, outcome in done)
-
-    def _acceptance(self, item: Delivery, outcome: Outcome) -> dict[str, Any]:
-        sent = outcome.result is Result.DELIVERED
-        patience = targets.read(item.destination).patience(self.hub.settings) if sent else None
-        return {"task": item.task, "fence": item.fence, "sent": sent, "patience": patience}
+        _observe([item for item, outcome in tried if outcome.result is Result.DELIVERED])
+        return Counter(outcome.result.value for _, outcome in tried)
 
     async def _wake_vms(self, settled: Sequence[tuple[Delivery, Outcome]]) -> None:
         if asleep := {i.vm for i, o in settled if i.vm and o.result is Result.VM_ASLEEP}:
@@ -96,12 +99,13 @@ def _deferral(item: Delivery, outcome: Outcome) -> dict[str, Any]:
     }
 
 
-def _report(item: Delivery, outcome: Outcome) -> breakers.Report:
-    if outcome.result is Result.FAILING:
-        subject = f"{item.task}/{item.attempts}"
-        return breakers.Report(item.lane, item.probe, error=outcome.error, subject=subject)
-    answered = outcome.result is Result.DELIVERED or outcome.result is Result.REJECTED
-    return breakers.Report(item.lane, item.probe, answered)
+def _report(parcel: Parcel, outcomes: list[Outcome]) -> breakers.Report:
+    """One POST counts once, however many tasks it carried."""
+    first, outcome = parcel.items[0], outcomes[0]
+    if any(o.result is Result.DELIVERED or o.result is Result.REJECTED for o in outcomes):
+        return breakers.Report(parcel.lane, first.probe, answered=True)
+    error = outcome.error if outcome.result is Result.FAILING else None
+    return breakers.Report(parcel.lane, first.probe, False, error, f"{first.task}/{first.attempts}")
 
 
 def _observe(delivered: Sequence[Delivery]) -> None:

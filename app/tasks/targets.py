@@ -27,6 +27,8 @@ class Target(Model):
     """Sent with each delivery as `target_type`."""
     max_in_flight: int | None = Field(None, ge=1, le=10**9)
     """Counts tasks being delivered, dispatched or running."""
+    batch_size: int | None = Field(None, ge=2, le=1000)
+    """Sends up to this many tasks in one POST, as `{"deliveries": [...]}`."""
     heartbeat_timeout: Annotated[str, AfterValidator(_timer)] | None = None
     """Replaces the setting of that name. `off` is for executors that send no heartbeats."""
 
@@ -57,6 +59,7 @@ class Targets(Resource[Target]):
 
 class Agents(Resource[Agent]):
     noun, table, spec_type = "agent", schema.agents, Agent
+    command = "agents"  # `ebbtide agent` is the process.
 
 
 targets, agents = Targets(), Agents()

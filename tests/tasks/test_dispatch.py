@@ -175,14 +175,15 @@ async def test_a_hung_target_with_a_backlog_does_not_hold_up_another(fleet, exec
     async with Receiver() as hung:
         hung.answer = "hang"
         await fleet.put("targets/hung", url=hung.url, secret=hung.secret)
-        await submit_many(fleet, 1000, "hung")
+        for _ in range(5):
+            await submit_many(fleet, 1000, "hung")
         delivering = asyncio.create_task(fleet.run(Pass.DELIVER))
         await eventually(lambda: hung.received)
 
         id = await fleet.submit()
         await eventually(lambda: executor.deliveries(id), seconds=8)
 
-        assert len(hung.received) < 1000
+        assert len(hung.received) <= Dispatcher.lane_width
         delivering.cancel()
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,11 +27,10 @@ class Delivery:
     context: dict[str, bytes]  # Values of any size, likewise.
 
 
-def parse(body: bytes) -> Delivery:
+def parse(fields: object) -> Delivery:
     """Raises ValueError, saying what is wrong."""
-    fields = json.loads(body)
     if not isinstance(fields, dict):
-        raise ValueError("the body must be a JSON object")
+        raise ValueError("a delivery must be a JSON object")
     agent, to = _get(fields, "agent", dict, {}), _get(fields, "callback", dict)
     callback = Callback(_get(to, "url", str).rstrip("/"), _get(to, "token", str))
     if not (hub.is_http_url(callback.url) and hub.is_token(callback.token)):

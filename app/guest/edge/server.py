@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import logging
 import signal
 import socket
@@ -87,10 +88,13 @@ class Handler(BaseHTTPRequestHandler):
         headers = {name.lower(): value for name, value in self.headers.items()}
         try:
             message_id = protocol.verify(self.server.secret, headers, body, time.time())
-            delivery = parse(body)
-            if delivery.id != message_id:
+            fields = json.loads(body)
+            if isinstance(fields, dict) and "deliveries" in fields:
+                answer = self._accept_batch(fields["deliveries"])
+            elif (delivery := parse(fields)).id == message_id:
+                answer = self.server.runner.accept(delivery).fields()
+            else:
                 raise ValueError("webhook-id must equal hub_task_id")
-            outcome = self.server.runner.accept(delivery)
         except BusyError as error:
             self._refuse(503, str(error))
         except protocol.ClockBehindError as error:
@@ -100,7 +104,19 @@ class Handler(BaseHTTPRequestHandler):
         except (ValueError, RecursionError) as error:
             self._refuse(400, f"not a delivery: {error}")
         else:
-            self._answer(200, outcome.fields())
+            self._answer(200, answer)
+
+    def _accept_batch(self, batch: object) -> dict[str, Any]:
+        if not isinstance(batch, list):
+            raise ValueError("deliveries must be a list")
+        results: dict[str, dict[str, Any]] = {}
+        for delivery in [parse(fields) for fields in batch]:
+            try:
+                results[delivery.id] = self.server.runner.accept(delivery).fields()
+            except BusyError as error:
+                results[delivery.id] = {"status": 503, "retry_after": 1, "detail": str(error)}
+        # Results are left to their callbacks, or a few large ones would make the answer too large.
+        return {"results": {id: said for id, said in results.items() if "result" not in said}}
 
     def _refuse_unread(self, status: int, detail: str) -> None:
         self.close_connection = True
