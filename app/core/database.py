@@ -6,31 +6,20 @@ Nothing is kept on a connection between transactions, so a pooler may stand in b
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from datetime import datetime, timedelta
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, TypeAlias
 
 import orjson
-import psycopg
 import sqlalchemy as sa
-from psycopg.conninfo import conninfo_to_dict
-from psycopg.types.json import set_json_loads
-from psycopg.types.string import TextLoader
 from sqlalchemy.ext.asyncio import AsyncConnection, create_async_engine
 
+from app.core.connections import connect, connection_options
 from app.core.errors import Invalid, Refusal, Unavailable
 from app.core.passes import Pass
 
 Row: TypeAlias = sa.Row[*tuple[Any, ...]]
 Statement: TypeAlias = str | sa.Executable
 
-_DEFAULTS = {
-    "application_name": "ebbtide",
-    "client_encoding": "UTF8",
-    "connect_timeout": 5,
-    "keepalives_idle": 5,
-    "keepalives_interval": 2,
-    "tcp_user_timeout": 10_000,
-}
 # A frozen process must not hold locks for ever. And a queue grows from nothing to millions between
 # two ANALYZEs, so the planner is kept to the indexes whatever its statistics say.
 _TRANSACTION_SETTINGS = """
@@ -48,13 +37,6 @@ def as_json(value: object) -> str:
         return f"{span.total_seconds():f} seconds"
 
     return orjson.dumps(value, default=interval).decode()
-
-
-def connection_options(url: str) -> dict[str, Any]:
-    try:
-        return _DEFAULTS | conninfo_to_dict(url) | {"prepare_threshold": None}
-    except psycopg.ProgrammingError:
-        raise Invalid("database_url cannot be read: percent-encode its password") from None
 
 
 @contextmanager
@@ -123,11 +105,10 @@ class Transaction(Queries):
 
 class Database(Queries):
     def __init__(self, url: str, wake: Callable[..., None], connections: int) -> None:
-        self._options = connection_options(url)
         self._wake = wake
         self.engine = create_async_engine(
             "postgresql+psycopg://",
-            async_creator=self._connect,
+            async_creator=partial(connect, connection_options(url)),
             isolation_level="READ COMMITTED",
             pool_size=connections,
             max_overflow=0,
@@ -136,15 +117,6 @@ class Database(Queries):
             use_native_hstore=False,
         )
         self._autocommit = self.engine.execution_options(isolation_level="AUTOCOMMIT")
-
-    async def _connect(self) -> psycopg.AsyncConnection[Any]:
-        connection = await psycopg.AsyncConnection.connect(**self._options)
-        connection.adapters.register_loader("uuid", TextLoader)
-        set_json_loads(orjson.loads, connection)
-        # In any other zone, adding a day to a time would follow daylight saving.
-        await connection.execute("SET TIME ZONE 'UTC'")
-        await connection.commit()
-        return connection
 
     async def _execute(self, statement: sa.Executable, params: dict[str, Any]) -> Any:
         async with self._autocommit.connect() as connection:

@@ -1,5 +1,6 @@
 """Outbound HTTP: one attempt, no redirects, bounded in time and size."""
 
+import resource
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import timedelta
@@ -12,6 +13,8 @@ from pyreqwest.exceptions import DetailedPyreqwestError
 from app.core.fields import storable
 
 MAX_ANSWER_BYTES = 8 * 2**20
+
+_OPEN_FILES = 20_000
 
 
 class HttpError(Exception):
@@ -44,10 +47,18 @@ class Answer:
         return storable(f"HTTP {self.status}: {excerpt}" if excerpt else f"HTTP {self.status}")
 
 
+def allow_many_connections() -> None:
+    """A pass may have thousands of calls in flight, and the usual limit is 1,024 open files."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
 class Http:
     """Must be made after a fork: the client runs threads of its own."""
 
     def __init__(self, timeout: timedelta) -> None:
+        allow_many_connections()
         self._client = (
             ClientBuilder()
             .timeout(timeout)

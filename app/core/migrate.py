@@ -11,7 +11,8 @@ from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
 from alembic.util import CommandError
 
-from app.core.database import connection_options, refusing
+from app.core.connections import connection_options
+from app.core.database import refusing
 from app.core.errors import Conflict, Invalid
 from app.core.schema import SCHEMA
 from app.core.settings import Settings

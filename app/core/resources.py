@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import insert
 
 from app.core.database import Queries, Transaction
-from app.core.errors import NotFound
+from app.core.errors import Invalid, NotFound
 from app.core.fields import Model
 
 Spec = TypeVar("Spec", bound=Model)
@@ -19,6 +19,8 @@ class Resource(Generic[Spec]):
     """A kind overrides the hooks that it needs. They run in the transaction of the change."""
 
     noun: str
+    command: str | None = None
+    """Its name in the CLI, if that is not its noun."""
     table: sa.Table
     spec_type: type[Spec]
 
@@ -41,7 +43,7 @@ class Resource(Generic[Spec]):
 
     async def find(self, db: Queries, name: str) -> Spec | None:
         data = await db.value(sa.select(self.table.c.spec).where(self.table.c.name == name))
-        return None if data is None else self.parse(data)
+        return None if data is None else self._parse_stored(name, data)
 
     async def get(self, db: Queries, name: str) -> Spec:
         if (spec := await self.find(db, name)) is None:
@@ -50,11 +52,14 @@ class Resource(Generic[Spec]):
 
     async def all(self, db: Queries) -> Sequence[tuple[str, Spec]]:
         rows = await db.all(sa.select(self.table.c.name, self.table.c.spec).order_by("name"))
-        return [(row.name, self.parse(row.spec)) for row in rows]
+        return [(row.name, self._parse_stored(row.name, row.spec)) for row in rows]
 
     async def put(self, tx: Transaction, name: str, spec: Spec) -> Spec | None:
         """Returns the spec that was there before."""
-        old = await self.find(tx, name)
+        try:
+            old = await self.find(tx, name)
+        except Invalid:  # A put is how a spec that can no longer be read is mended.
+            old = None
         values = {"spec": spec.stored(), "updated_at": sa.func.ebbtide.now(), **self.columns(spec)}
         upsert = insert(self.table).values(name=name, **values)
         await tx.run(upsert.on_conflict_do_update(index_elements=["name"], set_=values))
@@ -67,8 +72,15 @@ class Resource(Generic[Spec]):
             raise self._missing(name)
         await self.after_delete(tx, name)
 
+    def _parse_stored(self, name: str, data: object) -> Spec:
+        try:
+            return self.parse(data)
+        except Invalid as error:
+            raise Invalid(f"{self.noun} {name!r} cannot be read ({error}); PUT it again") from None
+
     def _read(self, stored: str) -> Spec:
         return self.parse(orjson.loads(stored))
 
     def _missing(self, name: str) -> NotFound:
-        return NotFound(f"there is no {self.noun} {name!r}; see `ebbtide {self.noun} list`")
+        command = self.command or self.noun
+        return NotFound(f"there is no {self.noun} {name!r}; see `ebbtide {command} list`")

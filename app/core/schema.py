@@ -210,6 +210,11 @@ tasks = Table(
     ),
     _index("tasks_key", "idempotency_key", unique=True, where="idempotency_key IS NOT NULL"),
     _index("tasks_vm", "vm", where="vm IS NOT NULL"),
+    _index("tasks_target", "target", "id", where="target IS NOT NULL"),
+    _index("tasks_agent", "agent", "id", where="agent IS NOT NULL"),
+    _index(
+        "tasks_unsuccessful", "state", "id", where="state IN ('failed', 'cancelled', 'expired')"
+    ),
     _index("tasks_check", "check_at", where=LIVE_TASK),
     _index("tasks_in_flight", "target", where="state IN ('dispatched', 'running')"),
     _index("tasks_ended", "ended_at", where="ended_at IS NOT NULL"),

@@ -4,7 +4,6 @@ import asyncio
 import ctypes
 import gc
 import multiprocessing
-import resource
 from functools import cache
 
 import structlog
@@ -21,14 +20,10 @@ from app.worker.roster import ROSTER
 
 log = structlog.get_logger()
 
-_OPEN_FILES = 16_384  # A pass may have thousands of calls in flight.
 _stopping = multiprocessing.RawValue(ctypes.c_bool)  # Shared with every child.
 
 
 def before_fork() -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
     gc.freeze()  # The collector would otherwise touch, and so copy, the memory that children share.
 
 

@@ -177,5 +177,8 @@ CREATE FUNCTION ebbtide.fingerprint(task jsonb) RETURNS bytea LANGUAGE sql IMMUT
     FROM jsonb_each(task) WHERE value <> 'null'
 $$;
 
+-- With its owner's rights, so that a caller needs no access to prompts or secrets: only a grant.
 CREATE FUNCTION ebbtide.submit_task(task jsonb) RETURNS uuid LANGUAGE sql
+SECURITY DEFINER SET search_path = pg_catalog, pg_temp
 AS $$ SELECT id FROM ebbtide.submit_tasks(jsonb_build_array(task)) $$;
+REVOKE EXECUTE ON FUNCTION ebbtide.submit_task FROM PUBLIC;

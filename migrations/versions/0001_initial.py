@@ -267,6 +267,13 @@ def create_tables() -> None:
         schema="ebbtide",
     )
     op.create_index(
+        "tasks_agent",
+        "tasks",
+        ["agent", "id"],
+        schema="ebbtide",
+        postgresql_where=sa.text("agent IS NOT NULL"),
+    )
+    op.create_index(
         "tasks_check",
         "tasks",
         ["check_at"],
@@ -302,6 +309,20 @@ def create_tables() -> None:
         schema="ebbtide",
         postgresql_where=sa.text("metadata <> '{}'"),
         postgresql_using="gin",
+    )
+    op.create_index(
+        "tasks_target",
+        "tasks",
+        ["target", "id"],
+        schema="ebbtide",
+        postgresql_where=sa.text("target IS NOT NULL"),
+    )
+    op.create_index(
+        "tasks_unsuccessful",
+        "tasks",
+        ["state", "id"],
+        schema="ebbtide",
+        postgresql_where=sa.text("state IN ('failed', 'cancelled', 'expired')"),
     )
     op.create_index(
         "tasks_vm", "tasks", ["vm"], schema="ebbtide", postgresql_where=sa.text("vm IS NOT NULL")
