@@ -1,0 +1,34 @@
+import argparse
+import dataclasses
+from pathlib import Path
+
+import orjson
+
+from benchmarks import deadlines, deliveries, intake
+from benchmarks.figures import HEADER
+from benchmarks.rig import open_rig
+
+USUAL = (
+    *(deliveries.deliver, deliveries.pgqueuer, deliveries.slow_peers, deliveries.first_arrival),
+    *(intake.submit, intake.signals, deadlines.deadlines, deadlines.backlogs),
+)
+LONG = ()
+BENCHMARKS = {benchmark.__name__: benchmark for benchmark in USUAL + LONG}
+
+parser = argparse.ArgumentParser("make bench ARGS=...", description="Prints a Markdown table.")
+parser.add_argument("names", nargs="*", help=f"any of: {', '.join(BENCHMARKS)}")
+parser.add_argument("--rounds", type=int, default=5)
+parser.add_argument("--json", type=Path, help="also write every sample to this file")
+options = parser.parse_args()
+if unknown := {*options.names} - BENCHMARKS.keys():
+    parser.error(f"there is no benchmark {', '.join(sorted(unknown))}")
+
+figures = []
+with open_rig() as rig:
+    print(HEADER)
+    for benchmark in [BENCHMARKS[name] for name in options.names] or USUAL:
+        for figure in benchmark(rig, options.rounds):
+            figures.append(figure)
+            print(figure.row(), flush=True)
+if options.json:
+    options.json.write_bytes(orjson.dumps([dataclasses.asdict(figure) for figure in figures]))

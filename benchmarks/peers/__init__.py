@@ -1,0 +1,1 @@
+"""Each peer does the work of a delivery: one signed POST, with its outcome committed."""

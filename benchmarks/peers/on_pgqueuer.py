@@ -1,0 +1,65 @@
+"""PgQueuer at its best here: two processes, asyncpg, uvloop and large batches, on logged tables."""
+
+import os
+import sys
+import time
+from contextlib import contextmanager
+
+import asyncpg
+import uvloop
+from pgqueuer import AsyncpgDriver, PgQueuer, Queries
+
+from benchmarks.peers.work import poster
+
+BATCH_SIZE = int(os.environ.get("PGQUEUER_BATCH", 250))
+IN_FLIGHT = int(os.environ.get("PGQUEUER_IN_FLIGHT", 1000))
+UNFINISHED = "SELECT EXISTS (SELECT FROM pgqueuer)"
+
+
+def _with_queries(database_url, use):
+    async def run():
+        connection = await asyncpg.connect(database_url)
+        try:
+            return await use(Queries(AsyncpgDriver(connection)))
+        finally:
+            await connection.close()
+
+    return uvloop.run(run())
+
+
+def install(database_url):
+    _with_queries(database_url, lambda queries: queries.install())
+
+
+def enqueue(database_url, n, prompt):
+    """Returns the seconds that it took, in batches of 1,000."""
+
+    async def batches(queries):
+        started = time.perf_counter()
+        for _ in range(n // 1000):
+            await queries.enqueue(["deliver"] * 1000, [prompt.encode()] * 1000, [0] * 1000)
+        return time.perf_counter() - started
+
+    return _with_queries(database_url, batches)
+
+
+@contextmanager
+def workers(rig, database_url, url, client):
+    command = "python", "-m", __name__, database_url, url, client
+    with rig.process(*command) as first, rig.process(*command) as second:
+        yield [first, second]
+
+
+async def work(database_url, url, client):
+    queuer, post = PgQueuer(AsyncpgDriver(await asyncpg.connect(database_url))), poster(client)
+
+    @queuer.entrypoint("deliver")
+    async def deliver(job):
+        await post(url, job.id, job.payload.decode())
+
+    print("ready", flush=True)
+    await queuer.run(batch_size=BATCH_SIZE, max_concurrent_tasks=IN_FLIGHT or None)
+
+
+if __name__ == "__main__":
+    uvloop.run(work(*sys.argv[1:]))

@@ -1,0 +1,200 @@
+"""What every benchmark runs on: a durable PostgreSQL, Valkey, the sink and real processes."""
+
+import itertools
+import os
+import signal
+import tempfile
+import time
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import orjson
+import psycopg
+import redis
+import urllib3
+from celery import Celery
+from sqlalchemy import make_url
+
+from app.core import migrate
+from app.core.http import allow_many_connections
+from app.core.passes import Pass
+from app.core.redis import broker_settings
+from app.core.settings import Settings
+from app.guest.protocol import new_secret
+from app.local.ports import free_port, is_listening
+from tests.support.cluster import Cluster, Process
+from tests.support.processes import descendants, eventually
+from tests.support.servers import embedded_servers
+
+ROOT = Path(__file__).parents[1]
+PROMPT = "Fix the failing test in the payments service, and explain the cause. ".ljust(500, "x")
+SECRET = new_secret()
+TOKEN = "benchmark-admin-token"
+
+
+class Client:
+    def __init__(self, url):
+        self.url = url
+        headers = {"authorization": f"Bearer {TOKEN}"}
+        self._pool = urllib3.PoolManager(maxsize=16, headers=headers, retries=False, timeout=300)
+
+    def __call__(self, method, path, body=None):
+        """`body` is JSON, or bytes that already are."""
+        data = body if isinstance(body, bytes | None) else orjson.dumps(body)
+        answer = self._pool.request(method, self.url + path, body=data)
+        assert answer.status < 300, (method, path, answer.status, answer.data[:500])
+        return orjson.loads(answer.data) if answer.data[:1] == b"{" else answer.data
+
+
+class Rig:
+    def __init__(self, servers, folder, sink):
+        self.servers, self.folder, self.sink = servers, folder, sink
+        self._names = (f"bench_{n}" for n in itertools.count())
+
+    @contextmanager
+    def database(self):
+        """A new one, with Redis emptied and the last one's writes flushed."""
+        name = next(self._names)
+        with psycopg.connect(self.servers.database_url, autocommit=True) as admin:
+            admin.execute(f"CREATE DATABASE {name}")
+            admin.execute("CHECKPOINT")
+            with redis.Redis.from_url(self.servers.redis_url) as client:
+                client.flushall()
+            try:
+                yield make_url(self.servers.database_url).set(database=name).render_as_string(False)
+            finally:
+                admin.execute(f"DROP DATABASE {name} WITH (FORCE)")
+
+    @contextmanager
+    def process(self, *command, **env):
+        env = os.environ | {"PYTHONPATH": str(ROOT), "BENCH_SECRET": SECRET} | env
+        process = Process(command, env, self.folder / f"{next(self._names)}.log")
+        try:
+            yield process
+        finally:
+            process.kill()
+
+    @contextmanager
+    def ebbtide(self, prepare=None, **settings):
+        """An API, a worker and beat, on default settings but for those given."""
+        port = free_port()
+        with self.database() as url, psycopg.connect(url, autocommit=True) as sql:
+            settings = Settings(
+                database_url=url,
+                redis_url=self.servers.redis_url,
+                admin_token=TOKEN,
+                public_url=f"http://127.0.0.1:{port}",
+                metrics_port=free_port(),
+                **settings,
+            )
+            migrate.upgrade(settings)
+            if prepare:
+                prepare(url)
+            with Cluster(settings, tempfile.mkdtemp(dir=self.folder)) as cluster:
+                yield Installation(self, cluster, sql, port)
+
+    def calls(self):
+        return self.sink("GET", "/tally")["calls"]
+
+    def arrivals(self, n):
+        eventually(lambda: len(self.sink("GET", "/tally")["arrivals"]) >= n, limit=300)
+        return self.sink("GET", "/tally")["arrivals"]
+
+    def race(self, workers, n, enqueue, finished):
+        """Seconds for warm workers to clear a queue of `n`, filled while they are frozen."""
+        for worker in workers:
+            worker.signal_all(signal.SIGSTOP)
+        try:
+            enqueue()
+            self.sink("DELETE", "/tally")
+            started = time.perf_counter()
+        finally:
+            for worker in workers:
+                worker.signal_all(signal.SIGCONT)
+        until(lambda: self.calls() >= n)
+        until(finished)
+        return time.perf_counter() - started
+
+    def cpu(self, workers):
+        """CPU seconds so far, of PostgreSQL and of these workers."""
+        groups = [self.servers.postgres.pid], [worker.popen.pid for worker in workers]
+        return [sum(_cpu_seconds(p) for pid in g for p in {pid, *descendants(pid)}) for g in groups]
+
+
+class Installation:
+    def __init__(self, rig, cluster, sql, port):
+        self.rig, self.cluster, self.sql = rig, cluster, sql
+        self.server = cluster.start("ebbtide", "api", "--port", str(port))
+        self.worker, self.beat = cluster.celery("worker"), cluster.celery("beat")
+        eventually(lambda: is_listening(port))
+        self.api = Client(f"http://127.0.0.1:{port}")
+        eventually(lambda: None not in self.api("GET", "/v1/status")["seconds_since"].values())
+
+    def value(self, query, *params):
+        return self.sql.execute(query, params or None).fetchone()[0]
+
+    def tick(self, kind):
+        """As beat would, at some moment in the next five seconds."""
+        with Celery(set_as_current=False) as celery:
+            celery.conf.update(broker_settings(self.rig.servers.redis_url))
+            celery.send_task(Pass(kind).task_name)
+
+    def add_targets(self, names, path, **spec):
+        spec |= {"url": self.rig.sink.url + path, "secret": SECRET, "heartbeat_timeout": "off"}
+        self.api("POST", "/v1/apply", {"targets": dict.fromkeys(names, spec)})
+
+    def add_provider(self, delay=0, name="sink"):
+        spec = {"kind": "http", "url": f"{self.rig.sink.url}/{delay}", "mode": "enforce"}
+        self.api("PUT", f"/v1/providers/{name}", spec)
+
+    def add_vms(self, prefix, n):
+        self.sql.execute(
+            "INSERT INTO ebbtide.vms (id, ref, provider)"
+            " SELECT %(p)s || n, %(p)s || n, 'sink' FROM generate_series(0, %(n)s - 1) n",
+            {"p": prefix, "n": n},
+        )
+        self.until_reviewed()
+        return [f"{prefix}{i}" for i in range(n)]
+
+    def until_reviewed(self):
+        query = """SELECT rescan_after IS NULL AND coalesce((SELECT min(review_at) FROM ebbtide.vms)
+            > ebbtide.now(), true) FROM ebbtide.control"""
+        eventually(lambda: self.value(query), limit=900)
+
+    def submit(self, n, targets):
+        for start in range(0, n, 1000):
+            some = range(start, min(n, start + 1000))
+            tasks = [{"prompt": PROMPT, "target": targets[i % len(targets)]} for i in some]
+            self.api("POST", "/v1/tasks/batch", {"tasks": tasks})
+
+    def outbox_is_empty(self):
+        return self.value("SELECT min(lane) IS NULL FROM ebbtide.outbox WHERE due_at IS NOT NULL")
+
+
+def until(condition, limit=300):
+    """Polls finely enough to time with."""
+    deadline = time.monotonic() + limit
+    while not condition():
+        assert time.monotonic() < deadline, "the benchmark never finished"
+        time.sleep(0.02)
+
+
+def _cpu_seconds(pid):
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    except OSError:
+        return 0
+    return sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
+
+
+@contextmanager
+def open_rig():
+    allow_many_connections()
+    with ExitStack() as stack:
+        servers = stack.enter_context(embedded_servers(durable=True))
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ebbtide-bench-")))
+        port = free_port()
+        rig = Rig(servers, folder, Client(f"http://127.0.0.1:{port}"))
+        stack.enter_context(rig.process("python", "-m", "benchmarks.sink", str(port)))
+        eventually(lambda: is_listening(port))
+        yield rig

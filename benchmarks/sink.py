@@ -1,0 +1,78 @@
+"""The far side of every benchmark: an executor and a provider that cost as little as can be.
+
+A path that starts with /50 is answered after 50 ms. GET /tally says what has arrived, and
+DELETE /tally forgets it.
+"""
+
+import asyncio
+import re
+import sys
+import time
+
+import orjson
+import uvloop
+
+_LENGTH = re.compile(rb"\r\ncontent-length: *(\d+)", re.IGNORECASE)
+_EMPTY = b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n"
+_UNLISTABLE = b"HTTP/1.1 501 Not Implemented\r\ncontent-length: 0\r\n\r\n"
+
+tally = {"calls": 0, "arrivals": {}}
+
+
+def _json(value):
+    body = orjson.dumps(value)
+    return b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n%s" % (len(body), body)
+
+
+def answer(method, path, body):
+    if path == b"/tally":
+        if method == b"DELETE":
+            tally.update(calls=0, arrivals={})
+        return _json(tally)
+    if method == b"GET":
+        return _EMPTY if path.endswith(b"/health") else _UNLISTABLE
+    if path.endswith(b"/batch"):
+        tally["calls"] += body.count(b'"hub_task_id"')
+        return _EMPTY
+    tally["calls"] += 1
+    if path.endswith(b"/timed"):
+        tally["arrivals"][orjson.loads(body)["prompt"]] = time.time()
+    elif b"/vms/" in path:
+        tally["arrivals"].setdefault(
+            f"{method.decode()} {path.split(b'/')[3].decode()}", time.time()
+        )
+    return _EMPTY
+
+
+class Connection(asyncio.Protocol):
+    def connection_made(self, transport):
+        self.transport, self.unread = transport, b""
+
+    def data_received(self, data):
+        self.unread += data
+        head, complete, body = self.unread.partition(b"\r\n\r\n")
+        length = _LENGTH.search(head)
+        if not complete or len(body) < (int(length[1]) if length else 0):
+            return
+        self.unread = b""
+        method, path, _ = head.split(b" ", 2)
+        reply = answer(method, path, body)
+        if path.startswith(b"/50/"):
+            asyncio.get_running_loop().call_later(0.05, self.send, reply)
+        else:
+            self.transport.write(reply)
+
+    def send(self, reply):
+        if not self.transport.is_closing():
+            self.transport.write(reply)
+
+
+async def serve(port):
+    server = await asyncio.get_running_loop().create_server(
+        Connection, "127.0.0.1", port, backlog=4096
+    )
+    await server.serve_forever()
+
+
+if __name__ == "__main__":
+    uvloop.run(serve(int(sys.argv[1])))
