@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 
 from app.core.lanes import Load
@@ -62,3 +64,13 @@ def test_hung_lanes_always_leave_room_for_an_idle_one():
             load.add(lane, size)
 
     assert load.share(["hung-0", "idle"]).get("idle", 0) >= 1
+
+
+async def test_a_pass_can_leave_while_its_seat_is_being_renewed(hub):
+    async with asyncio.timeout(30):
+        for turns_of_the_loop in range(12):
+            async with seat_for(hub) as seat:
+                assert seat
+                await asyncio.sleep(0.02)  # When the first renewal is sent.
+                for _ in range(turns_of_the_loop):
+                    await asyncio.sleep(0)
