@@ -1,6 +1,15 @@
-"""What processes count as they work. Label values come from fixed sets, never from users."""
+"""What processes count as they work. Label values come from fixed sets, never from users.
 
-from prometheus_client import Counter, Histogram
+Series start at zero: Prometheus sees no increase in one that first appears with the value 1.
+"""
+
+from itertools import product
+
+from prometheus_client import Counter, Histogram, disable_created_metrics
+
+from app.core.passes import Pass
+
+disable_created_metrics()  # type: ignore[no-untyped-call]
 
 _SECONDS = (0.005, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 15, 60, 300, 3600)
 
@@ -23,3 +32,33 @@ DEADLINE_LATENESS = Histogram(
 )
 RECYCLES = Counter("ebbtide_recycles", "VMs that reached their end.", ["method", "result"])
 SIGNALS = Counter("ebbtide_signals", "Signals, by what became of them.", ["outcome"])
+
+COUNTED_BY_THE_API = (RECYCLES, SIGNALS)
+"""Only passes count the rest. Workers count these too."""
+
+_METHODS = ("idle", "expired", "max_lifetime", "hook", "external", "manual", "force")
+
+# Those worth a chart or an alert. The steps in between appear as they are first counted.
+_OUTCOMES = {
+    Pass.DELIVER: ("delivered", "busy", "failing", "rejected", "vm_asleep", "undeliverable"),
+    Pass.ORPHANS: ("discovered", "executor_lost", "timeout", "undelivered", "delivery_unconfirmed"),
+    Pass.SWEEP: ("sleep", "warn", "recycle", "hooks"),
+    Pass.DELETE: ("deleted", "delete_failed", "leaked"),
+    Pass.POWER: ("slept", "woke", "wake_failed"),
+    Pass.NOTIFY: ("sent", "failed", "dropped"),
+    Pass.RECONCILE: ("checked", "failed", "adopted"),
+    Pass.UPKEEP: ("repaired",),
+}
+
+
+def _start_at_zero(metric: Counter | Histogram, *values: tuple[str, ...]) -> None:
+    for labels in product(*values):
+        metric.labels(*labels)
+
+
+_start_at_zero(PASS_FAILURES, tuple(Pass))
+_start_at_zero(DEADLINE_LATENESS, ("sleep", "warn", "recycle"))
+_start_at_zero(RECYCLES, _METHODS, ("deleted", "leaked"))
+_start_at_zero(SIGNALS, ("recorded", "debounced", "gone", "unknown"))
+for _kind in Pass:
+    _start_at_zero(PASS_ITEMS, (_kind,), ("errors", *_OUTCOMES.get(_kind, ())))
