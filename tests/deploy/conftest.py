@@ -1,0 +1,20 @@
+import os
+import shutil
+import sys
+
+import pytest
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "tools: needs Prometheus, promtool or Compose")
+
+
+@pytest.fixture
+def tool():
+    """Finds a program, or skips the test."""
+    unpacked = f"{sys.prefix}/deploy-tools"
+    path = os.pathsep.join([f"{unpacked}/usr/bin", f"{unpacked}/bin", os.environ["PATH"]])
+    return lambda name: (
+        shutil.which(name, path=path)
+        or pytest.skip(f"{name} is not installed: run tests/deploy/install-tools")
+    )
