@@ -29,6 +29,10 @@ class ChannelError(Exception):
     """The channel did not take the notification."""
 
 
+class UnreachableOwnerError(ChannelError):
+    """The fault is this owner's address, not the channel, and trying again will not help."""
+
+
 @dataclass(frozen=True, slots=True)
 class Notification:
     id: str
@@ -96,7 +100,7 @@ class Apprise(Channel):
         url = self._addressed(notification.data.get("owner")) if self.to else self.url
         title, body = for_people(notification.type, notification.data, hub.settings.public_url)
         sending = asyncio.get_running_loop().run_in_executor(
-            _apprise_threads, _notify, url, title, body
+            _apprise_threads, _notify, url, title, body, self.to is not None
         )
         try:
             await asyncio.wait_for(sending, hub.settings.remote_timeout.total_seconds())
@@ -106,7 +110,7 @@ class Apprise(Channel):
     def _addressed(self, owner: str | None) -> str:
         # Apprise would read separators as a list of recipients.
         if not owner or not _ONE_RECIPIENT.fullmatch(owner):
-            raise ChannelError(f"the owner {owner!r} is not one address or handle")
+            raise UnreachableOwnerError(f"the owner {owner!r} is not one address or handle")
         return f"{self.url}{'&' if '?' in self.url else '?'}to={quote(owner, safe='')}"
 
 
@@ -125,7 +129,9 @@ def _service(url: str) -> Any:
     return service if service.add(url) and len(service) == 1 else None
 
 
-def _notify(url: str, title: str, body: str) -> None:
+def _notify(url: str, title: str, body: str, to_owner: bool) -> None:
     service = _service(url)
+    if to_owner and service and service[0].protocol == "mailto" and not service[0].targets:
+        raise UnreachableOwnerError("the owner is not a mail address")
     if service is None or not service.notify(title=title, body=body, body_format="text"):
         raise ChannelError("the service did not take the message; check the channel's URL")

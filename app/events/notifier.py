@@ -7,15 +7,25 @@ from datetime import timedelta
 from functools import lru_cache
 
 import orjson
+import structlog
 
 from app.core import breakers
 from app.core.database import Row, Transaction, as_json
 from app.core.drain import Work
+from app.core.errors import Invalid
 from app.core.lanes import NEW_FENCE, Room, backoff, due_rows, encode
 from app.core.passes import Counts
-from app.events.channels import Channel, ChannelError, Notification, parse_channel
+from app.events.channels import (
+    Channel,
+    ChannelError,
+    Notification,
+    UnreachableOwnerError,
+    parse_channel,
+)
 
 GIVE_UP_AFTER = timedelta(days=1)
+
+log = structlog.get_logger()
 
 _CLAIM = f"""
 UPDATE ebbtide.notifications n
@@ -74,7 +84,10 @@ class Notifier(Work[Row, Sending]):
             return Sending()
         try:
             await _channel(item.spec).send(self.hub, notification, item.now)
-        except ChannelError as error:
+        except UnreachableOwnerError as error:
+            log.warning("notification_dropped", channel=item.channel, vm=item.vm, error=str(error))
+            return Sending()
+        except (ChannelError, Invalid) as error:
             return Sending(error=str(error))
         return Sending(taken=True)
 
@@ -84,9 +97,7 @@ class Notifier(Work[Row, Sending]):
             for item, sent in done
         ]
         reports = [
-            breakers.Report(
-                item.lane, item.probe, sent.taken, sent.error, f"{item.id}/{item.attempts}"
-            )
+            breakers.Report(item.lane, item.probe, sent.taken, sent.error, subject=item.id)
             for item, sent in done
         ]
         async with self.hub.db.transaction() as tx:

@@ -6,6 +6,7 @@ could be read as markup or a mention by a chat service, so it stays behind the l
 
 from datetime import datetime
 from typing import Any
+from urllib.parse import quote
 
 from app.events.log import WARNING
 
@@ -23,16 +24,18 @@ def for_people(type: str, data: dict[str, Any], public_url: str) -> tuple[str, s
     """A title and a body."""
     if type == WARNING:
         when = f"{datetime.fromisoformat(data['recycle_at']):%a %d %b %Y, %H:%M:%S} UTC"
+        title = _inert(f"VM {data['vm']} will be deleted on {when}")
         keep = "To keep it, use it or open" if data["cause"] == "idle" else "For details, open"
-        return (
-            f"VM {data['vm']} will be deleted on {when}",
-            f"VM {data['vm']} will be deleted on {when}, because {data['reason']}.\n\n"
-            f"{keep} {data['keep_url']}",
-        )
+        return title, f"{title}, because {_inert(data['reason'])}.\n\n{keep} {data['keep_url']}"
     if type in _HEADLINES:
-        title, link = f"VM {data['vm']} {_HEADLINES[type]}", f"/vms/{data['vm']}"
+        title, link = _inert(f"VM {data['vm']} {_HEADLINES[type]}"), f"/vms/{data['vm']}"
     elif type.startswith("task."):
         title, link = f"Task {data['task']} ended: {data['state']}", f"/tasks/{data['task']}"
     else:
         title, link = "This channel gets notifications from Ebbtide", "/"
-    return title, f"{title}.\n\n{public_url}{link}"
+    return title, f"{title}.\n\n{public_url}{quote(link)}"
+
+
+def _inert(text: str) -> str:
+    """Even a checked name may hold `@everyone`."""
+    return text.replace("@", "@\N{ZERO WIDTH SPACE}")

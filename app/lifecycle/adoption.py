@@ -3,36 +3,36 @@
 Each gets a full window from the moment that it is adopted. A machine that stops matching is let go.
 """
 
-import hashlib
 import re
-from collections.abc import Sequence
+import secrets
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import islice
 
 import structlog
 
-from app.core.database import Row, Transaction, as_json
-from app.core.errors import Conflict, Refusal
+from app.core.database import Row, Transaction
+from app.core.errors import Conflict, Invalid
 from app.core.fields import MAX_LABELS, storable
 from app.core.hub import Hub
-from app.core.passes import Pass
-from app.events.log import SYSTEM, emit, vm_event
+from app.core.schema import LIVE_VM
+from app.events.log import SYSTEM
 from app.providers.base import Adoption, Machine, Power
 from app.vms import operations, registry
 from app.vms.registry import Registration, VmSpec
 
 BY_LABEL = "label"
+POLICY, OWNER, HOLD = "ebbtide.policy", "ebbtide.owner", "ebbtide.hold"
 
 log = structlog.get_logger()
 
 _BATCH = 1000
 
-_RELABEL = """
-UPDATE ebbtide.vms v SET labels = g.labels, policy = g.policy, owner = g.owner,
-    lead_from = CASE WHEN g.policy = v.policy THEN v.lead_from ELSE ebbtide.now() END,
-    warned_due = CASE WHEN g.owner IS NOT DISTINCT FROM v.owner THEN v.warned_due END,
-    review_at = ebbtide.now()
-FROM json_to_recordset(:vms) AS g(id text, labels jsonb, policy text, owner text) WHERE v.id = g.id
+_ADOPTED = f"""
+SELECT id, {", ".join(VmSpec.model_fields)}, hold_until, hold_by,
+    CASE WHEN hold_until IS NULL OR hold_until > ebbtide.now() THEN hold_reason END AS hold
+FROM ebbtide.vms WHERE id = ANY(:ids) AND {LIVE_VM}
 """
 
 
@@ -48,60 +48,76 @@ async def adopt(
     reader = _LabelReader(provider, selector, policies)
     new = [machine for machine in unowned if reader.matches(machine)]
     refs: set[str] = set()
-    for start in range(0, len(new), _BATCH):
-        try:
+    try:
+        for start in range(0, len(adopted), _BATCH):
+            await _follow_labels(hub, reader, dict(adopted[start : start + _BATCH]))
+        for start in range(0, len(new), _BATCH):
             async with hub.db.transaction() as tx:
-                await _register(tx, reader, new[start : start + _BATCH])
-            refs |= {machine.ref for machine in new[start : start + _BATCH]}
-        except Conflict as error:  # Someone registered one meanwhile; the next listing knows.
-            log.warning("adoption_deferred", provider=provider, error=str(error))
-    for start in range(0, len(adopted), _BATCH):
-        await _follow_labels(hub, reader, dict(adopted[start : start + _BATCH]))
+                await _register(tx, reader, batch := new[start : start + _BATCH])
+            refs |= {machine.ref for machine in batch}
+    except (Conflict, Invalid) as error:  # A VM or policy changed meanwhile: next listing, then.
+        log.warning("adoption_deferred", provider=provider, error=str(error))
     return refs
 
 
+@dataclass(frozen=True, slots=True)
 class _LabelReader:
-    def __init__(self, provider: str, selector: Adoption, policies: set[str]) -> None:
-        self.provider, self.selector, self.policies = provider, selector, policies
+    provider: str
+    selector: Adoption
+    policies: set[str]
 
     def matches(self, machine: Machine) -> bool:
         return self.selector.labels.items() <= machine.labels.items()
 
     def labels(self, machine: Machine) -> dict[str, str]:
-        ours_first = sorted(machine.labels, key=lambda key: (not key.startswith("ebbtide."), key))
+        ours_first = sorted(machine.labels, key=lambda key: (key not in (POLICY, OWNER, HOLD), key))
         return {
             storable(key, 1000): storable(machine.labels[key], 1000)
             for key in islice(filter(None, ours_first), MAX_LABELS)
         }
 
-    def spec(self, machine: Machine) -> VmSpec:
+    def spec(self, machine: Machine, vm: Row | None = None) -> VmSpec:
+        """What an operator has set on `vm` stands, unless a label says otherwise."""
         labels = self.labels(machine)
-        policy = labels.get("ebbtide.policy", self.selector.policy)
-        return VmSpec(
-            provider=self.provider,
-            ref=machine.ref,
-            policy=policy if policy in self.policies else self.selector.policy,
-            owner=labels.get("ebbtide.owner") or None,
-            labels=labels,
-        )
+        spec = {"provider": self.provider, "ref": machine.ref, "policy": self.selector.policy}
+        if vm:
+            was_labelled = {"policy": POLICY in vm.labels, "owner": OWNER in vm.labels}
+            spec |= {f: getattr(vm, f) for f in VmSpec.model_fields if not was_labelled.get(f)}
+        if labels.get(POLICY) in self.policies:
+            spec["policy"] = labels[POLICY]
+        if labels.get(OWNER):
+            spec["owner"] = labels[OWNER]
+        return VmSpec.parse(spec | {"labels": labels})
 
     def hold(self, machine: Machine) -> str | None:
-        labels = self.labels(machine)
-        if (policy := labels.get("ebbtide.policy", self.selector.policy)) not in self.policies:
-            return f"its label names the policy {policy!r}, which does not exist"
-        value = labels.get("ebbtide.hold", "false")
-        return None if value.lower() in ("false", "no") else f"ebbtide.hold={value}"
+        if (policy := machine.labels.get(POLICY)) and policy not in self.policies:
+            return storable(f"its label names the policy {policy!r}, which does not exist")
+        value = machine.labels.get(HOLD, "false")
+        return None if value.lower() in ("false", "no") else storable(f"{HOLD}={value}")
+
+    def hold_differs(self, machine: Machine, vm: Row) -> bool:
+        """An operator's own hold is left alone, unless it would end while the label still asks."""
+        if _held_by_operator(vm):
+            return bool(self.hold(machine) and vm.hold_until)
+        return bool(vm.hold != self.hold(machine))
+
+    def disagrees(self, machine: Machine, vm: Row) -> bool:
+        if not self.matches(machine):
+            return not _held_by_operator(vm)  # If it matched again, it would come back unheld.
+        return bool(vm.labels != self.labels(machine) or self.hold_differs(machine, vm))
+
+
+def _held_by_operator(vm: Row) -> bool:
+    return bool(vm.hold and vm.hold_by != BY_LABEL)
 
 
 async def _register(tx: Transaction, reader: _LabelReader, machines: Sequence[Machine]) -> None:
     ids = [re.sub(r"[^A-Za-z0-9._:@-]", ".", m.ref).lstrip("._:@-")[:180] or "vm" for m in machines]
     used = {*await tx.column("SELECT id FROM ebbtide.vms WHERE id = ANY(:ids)", ids=ids)}
-    named = {}
+    named: dict[str, Machine] = {}
     for id, machine in zip(ids, machines, strict=True):
-        if id in used or id in named:  # An id is never reused, though a machine's name may be.
-            identity = f"{reader.provider} {machine.ref} {machine.uid}".encode()
-            id = f"{id}-{hashlib.sha256(identity).hexdigest()[:8]}"
-        named[id] = machine
+        # An id is never reused, though a machine's name may be.
+        named[f"{id}-{secrets.token_hex(4)}" if id in used or id in named else id] = machine
     registrations = [
         Registration(id, reader.spec(m), uid=m.uid, asleep=m.power is Power.SLEEPING)
         for id, m in named.items()
@@ -112,42 +128,27 @@ async def _register(tx: Transaction, reader: _LabelReader, machines: Sequence[Ma
             await operations.hold(tx, id, reason, None, BY_LABEL)
 
 
-async def _follow_labels(hub: Hub, reader: _LabelReader, machines: dict[str, Machine]) -> None:
-    vms = await hub.db.all(
-        "SELECT id, provider, owner, labels, hold_reason, hold_by, hold_until FROM ebbtide.vms"
-        " WHERE id = ANY(:ids) AND state <> 'recycling'",
-        ids=[*machines],
-    )
-    for vm in vms:
-        machine = machines[vm.id]
-        if reader.matches(machine) and not _differs(vm, reader, machine):
-            continue
-        with suppress(Refusal):  # It is being recycled or has live tasks: the next listing retries.
-            async with hub.db.transaction() as tx:
-                await _update(tx, vm, reader, machine)
+async def _follow_labels(hub: Hub, reader: _LabelReader, machines: Mapping[str, Machine]) -> None:
+    vms = await hub.db.all(_ADOPTED, ids=[*machines])
+    if not (ids := [vm.id for vm in vms if reader.disagrees(machines[vm.id], vm)]):
+        return
+    async with hub.db.transaction() as tx:
+        await registry.lock(tx, ids)
+        relabelled = []
+        for vm in await tx.all(_ADOPTED, ids=ids):
+            if reader.matches(machine := machines[vm.id]):
+                relabelled.append(Registration(vm.id, reader.spec(machine, vm)))
+                await _follow_hold(tx, reader, machine, vm)
+            elif not _held_by_operator(vm):
+                with suppress(Conflict):  # It has live tasks: the next listing tries again.
+                    await operations.forget(tx, vm.id, BY_LABEL)
+        await registry.register(tx, relabelled, BY_LABEL)
 
 
-def _differs(vm: Row, reader: _LabelReader, machine: Machine) -> bool:
-    return bool(vm.labels != reader.labels(machine) or _hold_differs(vm, reader.hold(machine)))
-
-
-def _hold_differs(vm: Row, wanted: str | None) -> bool:
-    """An operator's own hold is left alone, unless it would end while the label still asks."""
-    if vm.hold_reason and vm.hold_by != BY_LABEL:
-        return bool(wanted and vm.hold_until)
-    return bool(vm.hold_reason != wanted)
-
-
-async def _update(tx: Transaction, vm: Row, reader: _LabelReader, machine: Machine) -> None:
-    if not reader.matches(machine):
-        return await operations.forget(tx, vm.id, BY_LABEL)
-    await registry.lock_live(tx, vm.id)
-    spec = reader.spec(machine)
-    await tx.run(_RELABEL, vms=as_json([spec.stored() | {"id": vm.id}]))
-    await emit(tx, vm_event("vm.updated", vm, BY_LABEL, policy=spec.policy))
-    tx.wake(Pass.SWEEP)
-    if not _hold_differs(vm, reason := reader.hold(machine)):
-        return None
-    if reason:
-        return await operations.hold(tx, vm.id, reason, None, BY_LABEL)
-    return await operations.release(tx, vm.id, BY_LABEL)
+async def _follow_hold(tx: Transaction, reader: _LabelReader, machine: Machine, vm: Row) -> None:
+    if not reader.hold_differs(machine, vm):
+        return
+    if reason := reader.hold(machine):
+        await operations.hold(tx, vm.id, reason, None, BY_LABEL)
+    else:
+        await operations.release(tx, vm.id, BY_LABEL)

@@ -1,8 +1,9 @@
 """Brakes on the fleet as a whole: pausing, the rate cap, and the brake on a silent provider."""
 
+import random
 from collections import Counter
 from collections.abc import Sequence
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from app.core.database import Queries, Transaction, as_json
 from app.core.errors import NotFound
@@ -11,6 +12,7 @@ from app.core.passes import Pass
 from app.core.schema import LIVE_VM
 from app.core.settings import Settings
 from app.events.log import Event, emit
+from app.lifecycle.analyzer import Cause
 from app.lifecycle.evidence import Evidence
 from app.lifecycle.timetable import Brake, Timetable
 from app.vms.deadlines import Deadline
@@ -19,6 +21,7 @@ from app.vms.signals import SILENCE
 SILENT_RECYCLES = 20
 _LOWEST_RATE_CAP = 100
 _RATE_RETRY = timedelta(seconds=20)
+_RATE_SPREAD = timedelta(minutes=10)
 
 SILENCED = f"""(heard_at <= ebbtide.now() - interval '{SILENCE.total_seconds():.0f} s'
     AND silent_recycles >= {SILENT_RECYCLES})"""
@@ -32,10 +35,24 @@ UPDATE ebbtide.vms SET review_at = ebbtide.now(), brake = NULL WHERE id = ANY(AR
 ))
 """
 
+# The lead time that follows may outlast the hour, so the VMs that are waiting get an allowance.
 _RESUME_PROVIDERS = f"""
-UPDATE ebbtide.providers SET lead_from = ebbtide.now(), heard_at = ebbtide.now(),
-    silent_recycles = 0, paused_at = CASE WHEN name = :name THEN NULL ELSE paused_at END
-WHERE name = coalesce(:name, name) AND ({SILENCED} OR name = :name AND paused_at IS NOT NULL)
+UPDATE ebbtide.providers p SET lead_from = ebbtide.now(), heard_at = ebbtide.now(),
+    paused_at = CASE WHEN name = :name THEN NULL ELSE paused_at END,
+    silent_recycles = CASE WHEN {SILENCED} THEN -(
+        SELECT count(*) FROM ebbtide.vms WHERE provider = p.name AND NOT is_recycled
+            AND decision = 'candidate'
+    ) ELSE least(silent_recycles, 0) END
+WHERE name = ANY(ARRAY(
+    SELECT name FROM ebbtide.providers
+    WHERE name = coalesce(:name, name) AND ({SILENCED} OR name = :name AND paused_at IS NOT NULL)
+    ORDER BY name FOR NO KEY UPDATE
+))
+"""
+
+_SILENT = """
+SELECT name, silent_recycles FROM ebbtide.providers
+WHERE name = ANY(:names) AND heard_at <= ebbtide.now() - :silence ORDER BY name FOR NO KEY UPDATE
 """
 
 
@@ -83,25 +100,25 @@ async def release_heard(db: Queries) -> None:
 
 
 async def ration(
-    tx: Transaction, settings: Settings, idle: Sequence[tuple[Evidence, Timetable]]
+    tx: Transaction, settings: Settings, planned: Sequence[tuple[Evidence, Timetable]]
 ) -> None:
     """Withholds the idle recycles that are over a limit. The caller holds the rules' lock."""
+    idle = [
+        (vm, table)
+        for vm, table in planned
+        if table.action is Deadline.RECYCLE and table.decision.cause is Cause.IDLE
+    ]
     if not idle:
         return
     room = await _room_this_minute(tx, settings, len(idle))
-    silent = await tx.all(
-        "SELECT name, silent_recycles FROM ebbtide.providers"
-        " WHERE name = ANY(:names) AND heard_at <= ebbtide.now() - :silence",
-        names=[*{vm.provider for vm, _ in idle}],
-        silence=SILENCE,
-    )
+    silent = await tx.all(_SILENT, names=[*{vm.provider for vm, _ in idle}], silence=SILENCE)
     allowance = {name: SILENT_RECYCLES - spent for name, spent in silent}
     taken: Counter[str] = Counter()
     for vm, table in idle:
         if vm.provider in allowance and taken[vm.provider] >= allowance[vm.provider]:
             table.withhold(Deadline.RECYCLE, Brake.SILENCE)
         elif taken.total() >= room:
-            table.withhold(Deadline.RECYCLE, Brake.RATE, vm.now + _RATE_RETRY)
+            table.withhold(Deadline.RECYCLE, Brake.RATE, _next_turn(vm, table))
         else:
             taken[vm.provider] += 1
     if allowance:
@@ -110,6 +127,12 @@ async def ration(
             " FROM json_each_text(:taken) WHERE name = key",
             taken=as_json({name: taken[name] for name in allowance}),
         )
+
+
+def _next_turn(vm: Evidence, table: Timetable) -> datetime:
+    """A backlog that lasts is spread out, or all of it would be read three times a minute."""
+    waited = vm.now - table.times[Deadline.RECYCLE]
+    return vm.now + _RATE_RETRY + min(waited / 2, _RATE_SPREAD) * random.random()
 
 
 async def _room_this_minute(tx: Transaction, settings: Settings, wanted: int) -> int:

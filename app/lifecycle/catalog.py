@@ -6,9 +6,11 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from app.core import breakers
 from app.core.errors import Conflict, Invalid, RemoteFailure
 from app.core.fields import Model, check_name
 from app.core.hub import Hub
+from app.core.passes import Pass
 from app.core.resources import Resource
 from app.events.channels import ChannelError, Notification
 from app.events.log import Event, emit
@@ -52,15 +54,16 @@ async def apply(
     dry_run: bool = False,
 ) -> Applied:
     """Takes specs by kind and name. What it is not given, it leaves alone."""
-    specs = [(kind, *item) for key, kind in KINDS.items() for item in wanted.get(key, {}).items()]
+    specs = [
+        (kind, name, wanted[key][name])
+        for key, kind in KINDS.items()
+        for name in sorted(wanted.get(key, ()))  # The order in which everyone locks them.
+    ]
     # Counted before the lock is taken: on a large fleet it takes a while, and it is only a guard.
-    made_due = sum(
-        [
-            await policies.made_due(hub.db, n, spec)
-            for _, n, spec in specs
-            if isinstance(spec, Policy)
-        ]
-    )
+    made_due = 0
+    for _, name, spec in specs:
+        if isinstance(spec, Policy):
+            made_due += await policies.made_due(hub.db, name, spec)
     if made_due > MOST_MADE_DUE and not (confirm or dry_run):
         raise Conflict(
             f"this would make {made_due} VMs due for recycling at once; "
@@ -112,6 +115,8 @@ async def try_channel(hub: Hub, name: str, owner: str | None, actor: str) -> Non
         await channel.send(hub, Notification(str(uuid.uuid4()), "channel.test", now, data), now)
     except ChannelError as error:
         raise RemoteFailure(f"channel {name!r} did not take the message: {error}") from None
+    await breakers.close(hub.db, f"channel:{name}")
+    hub.wakeups.wake(Pass.NOTIFY)
 
 
 def _change(kind: Resource[Any], name: str, old: Model | None, new: Model) -> Change:

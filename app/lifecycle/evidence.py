@@ -46,7 +46,6 @@ class Evidence:
     awake_until: datetime
     live_tasks: int
     queued_tasks: int
-    hook: str | None
     agent_status: str | None
     agent_due_at: datetime | None
 
@@ -81,7 +80,6 @@ SELECT ebbtide.now(), v.id, v.provider, v.ref, v.owner, v.labels, v.origin, v.st
     pr.spec->>'mode', coalesce(c.paused_at, pr.paused_at) IS NOT NULL,
     greatest(v.last_active_at, t.active_at), v.last_signal, greatest(v.active_until, t.active_at),
     greatest(v.awake_until, t.accepted_at), t.live, t.queued,
-    (SELECT 'task ' || task || ' ' || trigger FROM ebbtide.hooks WHERE vm = v.id LIMIT 1),
     v.agent_status, v.agent_due_at, v.hold_reason, v.hold_by, v.hold_until,
     greatest(v.lead_from, v.hold_until, p.lead_from, pr.lead_from, c.lead_from),
     EXISTS (SELECT FROM ebbtide.channels WHERE '{WARNING}' = ANY(types)), c.channels_changed_at,

@@ -6,18 +6,19 @@ it only looks, and believes what it sees: that is how changes made from outside 
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import timedelta
 
 from app.core.database import Row, Transaction, as_json
 from app.core.drain import Work
 from app.core.errors import Refusal
 from app.core.fields import storable
-from app.core.lanes import NEW_FENCE, Room, backoff, due_rows, encode
+from app.core.lanes import NEW_FENCE, Room, due_rows, encode
 from app.core.passes import Counts, Pass
 from app.core.schema import LIVE_VM
-from app.events.log import SYSTEM, Event, emit, vm_event
+from app.events.log import SYSTEM, emit
 from app.lifecycle import evidence, recycles, remotes
+from app.lifecycle.sightings import Sighting, change_after, event_for, started_outside
 from app.providers.base import Power, ProviderError, Unsupported
 from app.tasks import outbox
 from app.vms import debounce
@@ -25,7 +26,6 @@ from app.vms import debounce
 NEWBORN = timedelta(minutes=5)
 """A VM that its provider has never shown may still be on its way for this long."""
 
-_SLOW_WAKE = timedelta(minutes=15)
 _AGENT_RESTART = timedelta(minutes=2)
 
 # `power_calls` counts calls since the two last agreed: any of them may have changed the machine.
@@ -39,7 +39,7 @@ RETURNING {remotes.HANDLE}, lane, fence, state, desired, power_calls, seen_at,
 """
 
 _LOCK = f"""
-SELECT id, provider, owner, fence, state, desired, power_actor, power_error, power_calls,
+SELECT id, provider, owner, ref, fence, state, desired, power_actor, power_error, power_calls,
     ebbtide.now() - state_since AS in_state
 FROM ebbtide.vms WHERE id = ANY(:ids) AND {LIVE_VM} ORDER BY id FOR NO KEY UPDATE
 """
@@ -62,29 +62,6 @@ WHERE v.id = c.id
 """
 
 
-@dataclass(slots=True)
-class Sighting:
-    power: Power | None = None
-    uid: str | None = None
-    gone: bool = False
-    error: str | None = None
-    believed: bool = False
-    """Whatever was seen becomes the desired state."""
-
-
-@dataclass(slots=True)
-class Change:
-    id: str
-    state: str
-    desired: str
-    error: str | None = None
-    again_in: timedelta | None = None
-    uid: str | None = None
-    observed: bool = False
-    restarts: bool = False
-    """The sleep timer starts again."""
-
-
 class PowerKeeper(Work[Row, Sighting]):
     table = "vms"
 
@@ -97,7 +74,8 @@ class PowerKeeper(Work[Row, Sighting]):
             async with remotes.within_lease(self.hub):
                 return await self._reconcile(item)
         except (ProviderError, Refusal) as error:
-            refused = isinstance(error, Unsupported) and item.desired == "sleeping"
+            going_to_sleep = (item.state, item.desired) == ("running", "sleeping")
+            refused = going_to_sleep and isinstance(error, Unsupported)
             seen = Power.RUNNING if refused else None
             return Sighting(seen, error=storable(str(error)), believed=refused)
 
@@ -123,61 +101,22 @@ class PowerKeeper(Work[Row, Sighting]):
             ours = [
                 (vm, item, seen)
                 for item, seen in done
-                if (vm := locked.get(item.id)) and vm.fence == item.fence
+                if (vm := locked.get(item.id)) and (vm.fence, vm.ref) == (item.fence, item.ref)
             ]
-            changed = [(vm, _change(vm, item, seen)) for vm, item, seen in ours if not seen.gone]
+            changed = [
+                (vm, change_after(vm, item, seen)) for vm, item, seen in ours if not seen.gone
+            ]
             await tx.run(
                 _SETTLE, changes=as_json([c for _, c in changed]), agent_restart=_AGENT_RESTART
             )
-            events = [event for vm, change in changed if (event := _event(vm, change))]
+            events = [event for vm, change in changed if (event := event_for(vm, change))]
             await emit(tx, *events)
             await outbox.hurry(tx, [c.id for _, c in changed if c.state == c.desired == "running"])
-            await _count_as_active(tx, [c.id for vm, c in changed if _started_outside(vm, c)])
+            await _count_as_active(tx, [c.id for vm, c in changed if started_outside(vm, c)])
             await _recycle_vanished(tx, [vm.id for vm, _, seen in ours if seen.gone])
             tx.wake(Pass.SWEEP)
         await debounce.bury(self.hub.redis, [c.id for _, c in changed if c.state == "sleeping"])
         return Counter(calls=len(done)) + Counter(e.type.removeprefix("vm.") for e in events)
-
-
-def _change(vm: Row, item: Row, seen: Sighting) -> Change:
-    """`vm` is the row now, and `item` as it was claimed: a signal may have come between."""
-    if seen.power not in (Power.RUNNING, Power.SLEEPING):
-        change = Change(vm.id, vm.state, vm.desired, seen.error, uid=seen.uid)
-        if not seen.error and vm.state == "waking" and vm.in_state > _SLOW_WAKE:
-            change.error = "it has been starting for too long"
-        if vm.state != vm.desired:  # A look that failed is left to the next listing.
-            change.again_in = backoff(vm.power_calls if seen.error else vm.power_calls // 5)
-        return change
-
-    power = str(seen.power)
-    desired = power if seen.believed and vm.desired == item.desired else vm.desired
-    state = "waking" if (power, desired) == ("sleeping", "running") else power
-    return Change(
-        vm.id,
-        state,
-        desired,
-        seen.error,
-        None if state == desired else timedelta(),
-        seen.uid,
-        observed=True,
-        restarts=desired == state == "running" and (vm.state, vm.desired) != (state, desired),
-    )
-
-
-def _started_outside(vm: Row, change: Change) -> bool:
-    return bool(vm.state == vm.desired == "sleeping" and change.state == "running")
-
-
-def _event(vm: Row, change: Change) -> Event | None:
-    actor = (vm.power_actor or SYSTEM) if vm.state != vm.desired else "outside"
-    if change.error and not vm.power_error and vm.state != vm.desired:
-        verb = "wake" if vm.desired == "running" else "sleep"
-        return vm_event(f"vm.{verb}_failed", vm, error=change.error)
-    if change.state == "sleeping" and vm.state != "sleeping":
-        return vm_event("vm.slept", vm, by=actor)
-    if change.state == "running" and vm.state != "running":
-        return vm_event("vm.woke", vm, by=actor, took=round(vm.in_state.total_seconds(), 3))
-    return None
 
 
 async def _count_as_active(tx: Transaction, ids: list[str]) -> None:

@@ -38,12 +38,15 @@ RETURNING name, lane, fence, CAST(spec AS text) AS spec, health_error, ebbtide.n
 _SETTLE = """
 UPDATE ebbtide.providers SET due_at = ebbtide.now() + :wait, fence = NULL,
     health_error = :health_error, listing_error = :listing_error,
+    has_uids = has_uids OR :has_uids,
     listed_at = CASE WHEN :listed THEN ebbtide.now() ELSE listed_at END
 WHERE name = :name AND fence = :fence RETURNING name
 """
 
-_KNOWN = """
-SELECT id, ref, uid, state, origin, seen_at, due_at IS NULL AND state_since < :began_at AS settled
+# A listing that began before a VM was registered may show an earlier machine of the same name.
+_KNOWN = f"""
+SELECT id, ref, uid, state, origin, seen_at, registered_at < :began_at AND {LIVE_VM} AS listable,
+    due_at IS NULL AND state_since < :began_at AS settled
 FROM ebbtide.vms WHERE provider = :provider AND NOT is_recycled
 """
 
@@ -71,10 +74,16 @@ class Listing:
     counts: Counts = field(default_factory=Counter)
     took: timedelta = timedelta()
 
+    @property
+    def has_uids(self) -> bool:
+        """Some kinds have unique ids only if their backend gives them."""
+        return bool(self.machines) and all(machine.uid for machine in self.machines or ())
+
 
 class Reconciler(Work[Row, Listing]):
     table = "providers"
     width = 16
+    lane_width = 1  # A listing may outlast its lease, and must not be started again meanwhile.
 
     async def claim(self, room: Room) -> Sequence[Row]:
         async with self.hub.db.transaction() as tx:
@@ -109,6 +118,7 @@ class Reconciler(Work[Row, Listing]):
                     fence=item.fence,
                     wait=max(PERIOD, listing.took * 20),  # A huge fleet is listed less often.
                     listed=listing.machines is not None,
+                    has_uids=listing.has_uids,
                     health_error=listing.health_error,
                     listing_error=listing.listing_error,
                 ):
@@ -123,7 +133,8 @@ class Reconciler(Work[Row, Listing]):
         return counts
 
     async def _compare(self, item: Row, provider: Provider[Any], machines: list[Machine]) -> Counts:
-        present = {m.ref: m for m in machines if m.power is not Power.DELETING}
+        usable = filter(remotes.is_storable, machines)
+        present = {m.ref: m for m in usable if m.power is not Power.DELETING}
         by_uid = {m.uid: m for m in present.values() if m.uid}
         known = await self.hub.db.all(_KNOWN, provider=item.name, began_at=item.began_at)
         pins, doubted, matched = [], [], {}
@@ -131,7 +142,7 @@ class Reconciler(Work[Row, Listing]):
             machine = by_uid.get(vm.uid) if vm.uid else present.get(vm.ref)
             if machine:
                 matched[machine.ref] = vm
-            if machine and not vm.seen_at:
+            if machine and vm.listable and (not vm.seen_at or machine.uid != vm.uid):
                 pins.append({"id": vm.id, "ref": vm.ref, "uid": machine.uid})
             if vm.settled and (not machine or machine.power not in (vm.state, Power.CHANGING)):
                 doubted.append(vm.id)
@@ -141,11 +152,12 @@ class Reconciler(Work[Row, Listing]):
         async with self.hub.db.transaction() as tx:
             if not await _still_ours(tx, item):
                 return Counter()
+            # This may wait for a lock, so it comes before any is held.
+            unowned = await strays.find_leaks(tx, item.name, unmatched, item.began_at)
             await tx.run(_PIN, pins=as_json(pins), ids=[pin["id"] for pin in pins])
             await tx.run(_ASK_FOR_A_LOOK, ids=looks)
             if looks:
                 tx.wake(Pass.POWER)
-            unowned = await strays.find_leaks(tx, item.name, unmatched, item.began_at)
 
         adopted: set[str] = set()
         if selector := provider.spec.adopt:

@@ -100,9 +100,7 @@ async def take(hub: Hub, job: Job) -> Progress:
 
 
 async def _delete(hub: Hub, provider: Provider[Any], job: Job) -> Progress:
-    if job.step is Step.CLEAN_UP and (
-        job.row.ref_reused or (provider.has_uids and not job.row.uid)
-    ):
+    if job.row.may_be_a_namesake:
         refusal = RemoteFailure(f"not deleted: {job.row.ref!r} may now be another machine")
         return Progress("done", error=refusal)
     try:
@@ -112,9 +110,11 @@ async def _delete(hub: Hub, provider: Provider[Any], job: Job) -> Progress:
                 await remotes.confirm_gone(provider)
     except ProviderError as error:
         raise RemoteDeleteError(storable(str(error))) from error
-    return (
-        Progress("watch", timedelta(seconds=0.5)) if deletion is Deletion.ACCEPTED else _gone(job)
-    )
+    if deletion is not Deletion.ACCEPTED:
+        return _gone(job)
+    if job.row.method == "force" and not job.row.is_recycled:
+        return Progress("finalize")  # It is leaked until a listing shows that it went.
+    return Progress("watch", timedelta(seconds=0.5))
 
 
 async def _prepare(provider: Provider[Any], job: Job) -> Progress:
@@ -126,7 +126,7 @@ async def _prepare(provider: Provider[Any], job: Job) -> Progress:
             raise ProviderError("the provider gave no unique id")
         return Progress("delete", uid=machine.uid)
     name = await provider.snapshot(vm)
-    return Progress("delete", snapshot=name) if name else Progress("delete", _poll(job))
+    return Progress("delete", snapshot=storable(name)) if name else Progress("delete", _poll(job))
 
 
 async def _watch(provider: Provider[Any], job: Job) -> Progress:

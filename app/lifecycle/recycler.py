@@ -42,10 +42,13 @@ SELECT {remotes.HANDLE}, v.is_recycled, v.leaked, r.lane, r.stage, r.method, r.a
     ebbtide.now() - greatest(r.claimed_at, r.cleanup_at) AS waited,
     (SELECT spec->>'snapshot_before_recycle' <> 'false' FROM ebbtide.policies
      WHERE name = v.policy) AS wants_snapshot,
-    v.is_recycled AND EXISTS (
-        SELECT FROM ebbtide.vms heir WHERE heir.provider = v.provider AND NOT heir.is_recycled
-            AND (heir.ref = v.ref OR heir.uid = v.uid)
-    ) AS ref_reused
+    v.is_recycled AND (
+        v.uid IS NULL AND (SELECT has_uids FROM ebbtide.providers WHERE name = v.provider)
+        OR EXISTS (
+            SELECT FROM ebbtide.vms heir WHERE heir.provider = v.provider AND NOT heir.is_recycled
+                AND (heir.ref = v.ref OR heir.uid = v.uid)
+        )
+    ) AS may_be_a_namesake
 FROM ebbtide.recycles r JOIN ebbtide.vms v ON v.id = r.vm WHERE r.vm = ANY(:ids)
 """
 

@@ -9,9 +9,11 @@ from typing import Any
 import orjson
 
 from app.core.database import Row
+from app.core.fields import storable
 from app.core.hub import Hub
 from app.providers.base import Handle, Machine, Provider, ProviderError
 from app.providers.registry import parse_spec, provider_type
+from app.vms.registry import MAX_REF
 
 HANDLE = """v.id, v.provider, v.owner, v.ref, v.uid, v.labels,
     ebbtide.now() - v.registered_at AS age,
@@ -60,4 +62,11 @@ async def look(provider: Provider[Any], vm: Handle) -> Machine | None:
     """None only if the VM is gone for certain."""
     if (machine := await provider.look(vm)) is None:
         await confirm_gone(provider)
+    elif not is_storable(machine):
+        raise ProviderError("the machine's name or unique id is too long, or is not text")
     return machine
+
+
+def is_storable(machine: Machine) -> bool:
+    """A name that is not would fail every batch that held it."""
+    return all(storable(name, MAX_REF) == name for name in (machine.ref, machine.uid or ""))

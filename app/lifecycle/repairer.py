@@ -1,12 +1,15 @@
 """Puts back the deadlines that Redis has lost. It only adds, so it overwrites nothing newer."""
 
 from collections import Counter
+from datetime import datetime
 
 from app.core.hub import Hub
 from app.core.passes import Counts, Pass
 from app.lifecycle import evidence
-from app.lifecycle.timetable import plan
+from app.lifecycle.evidence import Evidence
+from app.lifecycle.timetable import Brake, plan
 from app.vms import deadlines
+from app.vms.deadlines import Deadline
 
 _INTACT = "ebbtide:deadlines-checked"
 _CHECK_EVERY_SECONDS = 3600
@@ -20,7 +23,7 @@ class DeadlineRepairer:
         counts: Counts = Counter(checked=0, missing=0, repaired=0)
         async for vms in evidence.live_pages(self.hub.db):
             present = await deadlines.present(self.hub.redis, [vm.id for vm in vms])
-            wanted = {vm.id: plan(vm).deadlines(vm) for vm in vms}
+            wanted = {vm.id: _wanted(vm) for vm in vms}
             missing = {
                 id: {kind: at for kind, at in times.items() if kind not in present[id]}
                 for id, times in wanted.items()
@@ -42,3 +45,11 @@ class DeadlineRepairer:
         except BaseException:
             await self.hub.redis.delete(_INTACT)
             raise
+
+
+def _wanted(vm: Evidence) -> dict[Deadline, datetime]:
+    """With what is already overdue, so that no VM stays stranded past a repair."""
+    table = plan(vm)
+    rationed = vm.brake in (Brake.SILENCE, Brake.RATE)
+    overdue = {} if rationed else {action: table.times[action] for action in table.ready}
+    return table.deadlines(vm) | overdue

@@ -26,7 +26,7 @@ _TAKE_OVER = """
 UPDATE ebbtide.recycles SET automatic = false,
     method = CASE WHEN :force AND stage <> 'finalize' THEN 'force' ELSE method END,
     actor = CASE WHEN :force AND stage <> 'finalize' THEN :actor ELSE actor END,
-    stage = CASE WHEN :force AND stage = 'watch' THEN 'finalize' ELSE stage END
+    stage = CASE WHEN :force AND stage = 'watch' THEN 'delete' ELSE stage END
 WHERE vm = :id RETURNING :force OR stage = 'finalize' OR due_at <= ebbtide.now()
 """
 
@@ -58,16 +58,14 @@ async def recycle(hub: Hub, id: str, actor: str, *, force: bool = False) -> Resu
         jobs = await recycler.lease_steps(tx, [id] if ours else [])
     await debounce.bury(hub.redis, [id])
 
-    while jobs:
-        if jobs[0].step is not Step.FINALIZE:
-            progress = await _run(recycler, jobs[0])
-            if progress.stage == "watch" and force:  # Accepted is as far as force waits.
-                return await recycle(hub, id, actor, force=True)
-            if progress.stage != "finalize":
-                jobs = await _continue(recycler, id, progress)
-                continue
-        await recycles.finalize(hub, [id])
-        break
+    while jobs and jobs[0].step is not Step.FINALIZE:
+        progress = await _run(recycler, jobs[0])
+        if progress.stage == "finalize":
+            break
+        if progress.error:
+            raise type(progress.error)(f"{progress.error}; Ebbtide will try again")
+        jobs = await _next_step(recycler, id)
+    await recycles.finalize(hub, [id])
     state = await hub.db.value("SELECT state FROM ebbtide.vms WHERE id = :id", id=id)
     return "recycled" if state == "recycled" else "in_progress"
 
@@ -94,7 +92,7 @@ async def delete_leaked(hub: Hub, id: str, actor: str) -> Result:
     return "recycled" if progress.gone else "in_progress"
 
 
-async def connect(hub: Hub, id: str, executor_url: str | None = None) -> None:
+async def connect(hub: Hub, id: str, executor_url: str | None = None, actor: str = SYSTEM) -> None:
     """A keep-awake that always asks PostgreSQL. A recycled VM is refused, and deleted again."""
     refused = await signals.record(hub, Signal.KEEP_AWAKE, [id], "a connection", debounced=False)
     if refused.gone:
@@ -103,7 +101,7 @@ async def connect(hub: Hub, id: str, executor_url: str | None = None) -> None:
     refused.raise_for_one()
     if executor_url:
         async with hub.db.transaction() as tx:
-            await operations.move_executor(tx, id, executor_url)
+            await operations.move_executor(tx, id, executor_url, actor)
 
 
 async def _ask_for_cleanup(tx: Transaction, vm: Row, actor: str) -> None:
@@ -120,10 +118,8 @@ async def _run(recycler: Recycler, job: Job) -> Progress:
     return progress
 
 
-async def _continue(recycler: Recycler, id: str, progress: Progress) -> list[Job]:
-    """The next step, if it is due at once and no worker has taken it."""
-    if progress.error:
-        raise type(progress.error)(f"{progress.error}; Ebbtide will try again")
+async def _next_step(recycler: Recycler, id: str) -> list[Job]:
+    """If it is due at once, and no worker has taken it."""
     async with recycler.hub.db.transaction() as tx:
         ids = await tx.column(
             "SELECT vm FROM ebbtide.recycles WHERE vm = :id AND due_at <= ebbtide.now() FOR UPDATE",

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from datetime import datetime
 
 from app.core.database import Transaction, as_json
+from app.core.errors import Conflict
 from app.core.hub import Hub
 from app.core.passes import Pass
 from app.events.log import emit, vm_event
@@ -16,7 +17,7 @@ _RECYCLED_AS = """
 SELECT m.ref AS listed_as, v.* FROM json_to_recordset(:machines) AS m(ref text, uid text), LATERAL (
     SELECT id, provider, owner, leaked, origin, state_since < :began_at AND NOT EXISTS (
         SELECT FROM ebbtide.recycles
-        WHERE vm = id AND (stage <> 'done' OR settled_at >= :began_at)
+        WHERE vm = id AND (stage = 'watch' OR fence IS NOT NULL OR settled_at >= :began_at)
     ) AS over
     FROM ebbtide.vms WHERE provider = :provider AND is_recycled
         AND (uid = m.uid OR ref = m.ref AND (uid IS NULL OR m.uid IS NULL))
@@ -91,6 +92,8 @@ async def claim_if_named(tx: Transaction, id: str, actor: str) -> None:
     if await tx.value("SELECT 1 FROM ebbtide.vms WHERE id = :id", id=id):
         return
     found = await tx.all(f"SELECT * FROM ebbtide.strays s WHERE ref = :id AND {UNCLAIMED}", id=id)
-    if len(found) == 1:
+    if len(found) > 1:
+        raise Conflict(f"several providers have a machine {id!r}; register the one that you mean")
+    if found:
         spec = VmSpec(provider=found[0].provider)
         await registry.register(tx, [Registration(id, spec, uid=found[0].uid)], actor)

@@ -31,51 +31,69 @@ class Timetable:
     warned: bool = False
     """A warning has gone out, and still stands."""
     next_lead: timedelta | None = None
-    action: Deadline | None = None
-    """What to do now."""
+    ready: list[Deadline] = field(default_factory=list)
+    """What is due and not braked, the gravest first."""
     withheld: Deadline | None = None
     brake: Brake | None = None
     retry_at: datetime | None = None
     """When a brake that lifts by itself may have."""
 
+    @property
+    def action(self) -> Deadline | None:
+        """What to do now."""
+        return self.ready[0] if self.ready else None
+
+    @property
+    def inconclusive(self) -> bool:
+        """An agent that fell silent in an outage may only have had nobody to report to."""
+        return self.decision.verdict is Verdict.UNAVAILABLE and self.retry_at is not None
+
     def withhold(self, action: Deadline, brake: Brake, retry_at: datetime | None = None) -> None:
-        self.action, self.withheld, self.brake, self.retry_at = None, action, brake, retry_at
+        self.ready = [other for other in self.ready if other is not action]
+        self.retry_at = retry_at or self.retry_at
+        if self.withheld is None:
+            self.withheld, self.brake = action, brake
 
     def deadlines(self, vm: Evidence) -> dict[Deadline, datetime]:
-        """When to look again. Whoever lifts any other brake asks for a review."""
-        later = {kind: at for kind, at in self.times.items() if at > vm.now}
-        if self.retry_at and self.withheld:
-            later[self.withheld] = self.retry_at
-        if self.decision.verdict is Verdict.HELD and vm.hold_until:
-            later[Deadline.RECYCLE] = vm.hold_until
-        elif self.decision.due and self.decision.due > vm.now:  # So the stored verdict keeps up.
-            later[Deadline.RECYCLE] = self.decision.due
+        """When to look again. Whoever lifts a brake that has no `retry_at` asks for a review."""
+        moments = [
+            *self.times.items(),
+            (self.withheld or Deadline.RECYCLE, self.retry_at),
+            # These change the verdict, and the stored one must keep up.
+            (Deadline.RECYCLE, vm.hold_until if vm.held else self.decision.due),
+            (Deadline.SLEEP, vm.agent_due_at if vm.state == "running" else None),
+        ]
+        later: dict[Deadline, datetime] = {}
+        for kind, at in moments:
+            if at and at > vm.now and self.decision.verdict is not Verdict.ALREADY_RECYCLED:
+                later[kind] = min(at, later.get(kind, at))
         return later
 
 
 def plan(vm: Evidence, grace_ends: datetime | None = None) -> Timetable:
     """`grace_ends` is the end of the grace that follows an outage, if one is running."""
-    table = Timetable(analyze(vm))
-    if vm.policy is None or table.decision.verdict in (
-        Verdict.UNAVAILABLE,
-        Verdict.ALREADY_RECYCLED,
-    ):
+    decision = analyze(vm)
+    if decision.verdict is Verdict.UNAVAILABLE:
+        return Timetable(decision, retry_at=grace_ends)
+    table = Timetable(decision)
+    if decision.verdict is Verdict.ALREADY_RECYCLED or vm.policy is None:
         return table
     if sleep_at := _sleep_at(vm, vm.policy):
         table.times[Deadline.SLEEP] = sleep_at
-    if table.decision.due:
-        _schedule_recycle(table, vm, vm.policy, table.decision.due)
+    if decision.due:
+        _schedule_recycle(table, vm, vm.policy, decision.due)
 
     for action in (Deadline.RECYCLE, Deadline.WARN, Deadline.SLEEP):
         if action not in table.times or table.times[action] > vm.now:
             continue
-        if not (brake := _brake(vm, table, action, grace_ends)):
-            table.action = action
-            break
-        if table.withheld is None:
-            table.withhold(action, brake, grace_ends if brake is Brake.OUTAGE else None)
-        elif brake is Brake.OUTAGE:
-            table.retry_at = grace_ends
+        if brake := standing_brake(vm, action):
+            table.withhold(action, brake)
+        elif grace_ends:
+            table.withhold(action, Brake.OUTAGE, grace_ends)
+        else:
+            table.ready.append(action)
+    if _held_up_by_warning(table, vm, vm.policy):
+        table.withhold(Deadline.RECYCLE, Brake.WARNING)
     return table
 
 
@@ -86,25 +104,19 @@ def standing_brake(vm: Evidence, action: Deadline) -> Brake | None:
     return Brake.PAUSED if vm.paused else None
 
 
-def _brake(
-    vm: Evidence, table: Timetable, action: Deadline, grace_ends: datetime | None
-) -> Brake | None:
-    if brake := standing_brake(vm, action):
-        return brake
-    if grace_ends:
-        return Brake.OUTAGE
-    if action is Deadline.RECYCLE and table.warned and not vm.warning_taken_at:
-        return Brake.WARNING
-    return None
+def _held_up_by_warning(table: Timetable, vm: Evidence, policy: Policy) -> bool:
+    if not (table.warned and vm.warned_at) or vm.warning_taken_at:
+        return False
+    # Each attempt to send it puts the recycle off, so behind a dead channel that is never ready.
+    stuck = table.decision.verdict is Verdict.CANDIDATE and vm.now - vm.warned_at > policy.lead / 2
+    return stuck or Deadline.RECYCLE in table.ready
 
 
 def _sleep_at(vm: Evidence, policy: Policy) -> datetime | None:
     if not policy.sleep_after or vm.desired != "running" or is_unclaimed(vm):
         return None
     needed = vm.queued_tasks or vm.state == "waking"
-    since = max(
-        vm.awake_until, vm.active_until or vm.awake_until, vm.now if needed else vm.awake_until
-    )
+    since = max(filter(None, (vm.awake_until, vm.active_until, vm.now if needed else None)))
     sleep_at = max(since + policy.sleep_after, busy_until(vm, "active", "awake"))
     if policy.sleep_window:
         opens = policy.sleep_window.next_open(max(sleep_at, vm.now))
@@ -131,7 +143,8 @@ def _schedule_recycle(table: Timetable, vm: Evidence, policy: Policy, due: datet
         return
     reminders = [lead for lead in policy.warn_before if vm.warned_lead and lead < vm.warned_lead]
     if reminders and vm.warning_taken_at and recycle_at > vm.now:
-        table.next_lead = max(reminders)
+        overdue = [lead for lead in reminders if recycle_at - lead <= vm.now]  # One will do.
+        table.next_lead = min(overdue, default=max(reminders))
         table.times[Deadline.WARN] = recycle_at - table.next_lead
 
 

@@ -3,11 +3,13 @@
 import hmac
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
+from urllib.parse import quote
 
 from app.core.database import Row, Transaction, as_json
 from app.core.errors import Gone, NotFound
 from app.core.hub import Hub, Signer
 from app.core.passes import Pass
+from app.core.schema import LIVE_VM
 from app.events.channels import Notification
 from app.events.log import WARNING, emit, vm_event
 from app.events.notifier import Notifier
@@ -30,12 +32,18 @@ FROM json_to_recordset(:warnings)
 WHERE v.id = w.id
 """
 
-_TAKEN = """
+# What voided a warning may be undone before the sweep looks, and it would wait for this one.
+_VOID = f"""
+UPDATE ebbtide.vms SET warned_due = NULL, review_at = ebbtide.now()
+WHERE id = :id AND {LIVE_VM} AND warned_due IS NOT NULL AND warned_at <= :issued_at
+"""
+
+_TAKEN = f"""
 UPDATE ebbtide.vms v
 SET warning_taken_at = ebbtide.now(), warning_channel = r.channel, review_at = ebbtide.now()
 FROM json_to_recordset(:receipts) AS r(vm text, channel text, issued_at timestamptz)
 WHERE v.id = r.vm AND v.warned_at <= r.issued_at AND v.warned_due IS NOT NULL
-    AND v.warning_taken_at IS NULL
+    AND v.warning_taken_at IS NULL AND v.{LIVE_VM}
 RETURNING v.id, v.provider, v.owner, r.channel
 """
 
@@ -68,6 +76,8 @@ class WarningNotifier(Notifier):
             vm = next(iter(await evidence.gather(tx, [item.vm])), None)
             stated = _true_time(vm, issued_at=item.at) if vm else None
             if stated is None:
+                await tx.run(_VOID, id=item.vm, issued_at=item.at)
+                tx.wake(Pass.SWEEP)
                 return None
             await tx.run(
                 "UPDATE ebbtide.vms SET stated_at = :at WHERE id = :id", at=stated, id=item.vm
@@ -75,7 +85,7 @@ class WarningNotifier(Notifier):
         token = keep_token(await self.hub.signer(), item.vm, stated + _LINK_OUTLIVES_WARNING)
         fresh = {
             "recycle_at": stated.isoformat(),
-            "keep_url": f"{self.hub.settings.public_url}/keep/{token}",
+            "keep_url": f"{self.hub.settings.public_url}/keep/{quote(token)}",
         }
         return Notification(item.id, item.type, item.now, item.data | fresh)
 

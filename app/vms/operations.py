@@ -2,7 +2,7 @@
 
 from datetime import timedelta
 
-from app.core.database import Transaction
+from app.core.database import Transaction, as_json
 from app.core.errors import Conflict
 from app.core.hub import Hub
 from app.core.passes import Pass
@@ -22,8 +22,9 @@ WHERE id = ANY(:ids) AND desired = 'running'
 
 async def order_sleep(tx: Transaction, ids: list[str], actor: str) -> None:
     """The caller holds these VMs' locks."""
-    await tx.run(_ORDER_SLEEP, ids=ids, actor=actor)
-    tx.wake(Pass.POWER)
+    if ids:
+        await tx.run(_ORDER_SLEEP, ids=ids, actor=actor)
+        tx.wake(Pass.POWER)
 
 
 async def sleep(hub: Hub, id: str, actor: str) -> None:
@@ -90,18 +91,16 @@ async def stop_expecting_agent(tx: Transaction, id: str, actor: str) -> None:
     tx.wake(Pass.SWEEP, Pass.POWER)
 
 
-async def move_executor(tx: Transaction, id: str, url: str) -> None:
+async def move_executor(tx: Transaction, id: str, url: str, actor: str) -> None:
     """Some VMs come back from sleep at a new address."""
-    await lock_live(tx, id)
-    if not await tx.value(
-        """
-        UPDATE ebbtide.vms SET executor = executor || jsonb_build_object('url', CAST(:url AS text))
-        WHERE id = :id AND executor IS NOT NULL RETURNING id
-        """,
-        id=id,
-        url=url,
-    ):
+    vm = await lock_live(tx, id)
+    executor = await tx.value("SELECT executor FROM ebbtide.vms WHERE id = :id", id=id)
+    if not executor:
         raise Conflict(f"VM {id!r} has no executor to move: register it with one, and its secret")
+    if executor["url"] != url:
+        moved = as_json(executor | {"url": url})
+        await tx.run("UPDATE ebbtide.vms SET executor = :moved WHERE id = :id", id=id, moved=moved)
+        await emit(tx, vm_event("vm.executor_moved", vm, actor, url=url))
     await tx.run("DELETE FROM ebbtide.breakers WHERE lane = 'vm:' || :id", id=id)
     tx.wake(Pass.DELIVER)
 

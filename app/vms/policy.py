@@ -96,7 +96,7 @@ class Policy(Model):
 
     @property
     def debounce(self) -> timedelta:
-        timers = (self.sleep_after, self.recycle_after, *self.warn_before)
+        timers = (self.sleep_after, self.recycle_after, self.max_lifetime, *self.warn_before)
         return min([LONGEST_DEBOUNCE, *(timer / 10 for timer in timers if timer)])
 
     def ends_vms_sooner_than(self, other: "Policy") -> bool:

@@ -3,17 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
+from sqlalchemy.exc import IntegrityError
 
 from app.core.database import Row, Transaction, as_json
 from app.core.errors import Conflict, Invalid
-from app.core.fields import Labels, Line, Model, Moment, Name, SigningSecret, Url
+from app.core.fields import Labels, Line, Model, Moment, Name, SigningSecret, Text, Url
 from app.core.passes import Pass
 from app.core.schema import LIVE_VM
 from app.events.log import Event, emit
 from app.vms.signals import gone_vm, unknown_vm
+
+MAX_REF = 500
 
 Origin = Literal["registered", "imported", "adopted"]
 
@@ -25,7 +28,7 @@ class Executor(Model):
 
 class VmSpec(Model):
     provider: Name
-    ref: Line | None = None
+    ref: Annotated[Text, Field(min_length=1, max_length=MAX_REF)] | None = None
     """The VM's name at its provider. By default, its id."""
     policy: Name = "default"
     owner: Line | None = None
@@ -55,10 +58,11 @@ _GIVEN = """json_to_recordset(:vms) AS g(id text, provider text, ref text, polic
 _INSERT = f"""
 INSERT INTO ebbtide.vms (id, provider, ref, policy, owner, labels, expires_at, executor,
     hourly_cost, origin, uid, state, desired, created_at, last_active_at, active_until,
-    last_signal, due_at)
+    last_signal, seen_at, due_at)
 SELECT id, provider, ref, policy, owner, labels, expires_at, executor, hourly_cost, :origin,
     uid, state, state,
     least(created_at, ebbtide.now()), seen, seen, CASE WHEN seen IS NOT NULL THEN 'imported' END,
+    CASE WHEN :origin = 'adopted' THEN ebbtide.now() END,
     CASE WHEN :origin = 'registered' AND uid IS NULL
         AND (SELECT has_uids FROM ebbtide.providers WHERE name = g.provider) THEN ebbtide.now() END
 FROM {_GIVEN}, LATERAL (
@@ -67,13 +71,14 @@ FROM {_GIVEN}, LATERAL (
 ORDER BY id ON CONFLICT DO NOTHING RETURNING id, due_at
 """
 
-# A new policy grants a full lead time, and a new owner gets a warning of their own.
+# A new policy or machine grants a full lead time, and a new owner gets a warning of their own.
 _UPDATE = f"""
 UPDATE ebbtide.vms v SET policy = g.policy, owner = g.owner, labels = g.labels,
     expires_at = g.expires_at, executor = g.executor, hourly_cost = g.hourly_cost, ref = g.ref,
     uid = CASE WHEN g.ref = v.ref THEN v.uid END,
     seen_at = CASE WHEN g.ref = v.ref THEN v.seen_at END,
-    lead_from = CASE WHEN g.policy = v.policy THEN v.lead_from ELSE ebbtide.now() END,
+    lead_from = CASE WHEN (g.policy, g.ref) = (v.policy, v.ref) THEN v.lead_from
+                     ELSE ebbtide.now() END,
     warned_due = CASE WHEN g.owner IS NOT DISTINCT FROM v.owner THEN v.warned_due END,
     review_at = ebbtide.now()
 FROM {_GIVEN} WHERE v.id = g.id
@@ -110,9 +115,11 @@ async def register(
         await lock(tx, existing)
         if clash := await tx.first(_CLASHES, vms=given):
             raise _conflict(clash)
-        events += [
-            _event("vm.updated", rows[id], actor) for id in await tx.column(_UPDATE, vms=given)
-        ]
+        try:
+            updated = await tx.column(_UPDATE, vms=given)
+        except IntegrityError:
+            raise Conflict("two VMs of one provider cannot have the same ref") from None
+        events += [_event("vm.updated", rows[id], actor) for id in updated]
 
     await emit(tx, *events)
     tx.wake(Pass.SWEEP, *{Pass.POWER for vm in inserted if vm.due_at})

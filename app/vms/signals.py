@@ -30,8 +30,12 @@ WHERE name = ANY(ARRAY(
 )) RETURNING name
 """
 
+# Nobody knows what the VM did while its agent was down, so its timers start again.
 _AGENT_REPORTED = f"""
 UPDATE ebbtide.vms SET agent_status = :status, agent_due_at = ebbtide.now() + :patience,
+    active_until = greatest(active_until, CASE
+        WHEN decision = 'unavailable' AND agent_due_at <= ebbtide.now()
+            AND (origin <> 'imported' OR active_until IS NOT NULL) THEN ebbtide.now() END),
     review_at = CASE WHEN agent_status IS DISTINCT FROM :status OR decision = 'unavailable'
                      THEN ebbtide.now() ELSE review_at END
 WHERE id = :id AND {LIVE_VM} RETURNING provider, review_at <= ebbtide.now() AS review

@@ -33,14 +33,16 @@ BEGIN
             v.desired = 'sleeping' OR v.withheld IS NOT NULL
                 OR activity AND (v.warned_due IS NOT NULL
                     OR v.decision IN ('orphan', 'historical_uncertain', 'candidate')) AS review,
-            CASE WHEN activity THEN greatest(v.active_until, v.registered_at)
-                 ELSE greatest(v.active_until, v.awake_until) END AS quiet_since
+            greatest(v.active_until, v.awake_until) AS silent_since,
+            CASE WHEN activity THEN greatest(v.active_until, v.registered_at) END AS idle_since
         FROM ebbtide.vms v LEFT JOIN ebbtide.policies p ON p.name = v.policy
         WHERE v.id = ANY(ids)
     ), spells AS (
+        -- Any signal ends a spell with no signal, and activity also ends one with no activity.
         INSERT INTO ebbtide.quiet_spells (vm, signal, began_at, ended_at)
-        SELECT id, CASE WHEN activity THEN 'activity' ELSE 'keep_awake' END, quiet_since, moment
-        FROM found WHERE live AND moment > quiet_since + '1 min'
+        SELECT id, spell.*, moment FROM found,
+            LATERAL (VALUES ('keep_awake', silent_since), ('activity', idle_since)) spell(kind, since)
+        WHERE live AND moment > since + '1 min'
     ), written AS (
         UPDATE ebbtide.vms v SET
             last_active_at = greatest(v.last_active_at, CASE WHEN activity THEN moment END),
@@ -51,6 +53,7 @@ BEGIN
             review_at = CASE WHEN f.review THEN ebbtide.now() ELSE v.review_at END,
             desired = CASE WHEN f.rouse THEN 'running' ELSE v.desired END,
             power_actor = CASE WHEN f.rouse THEN source ELSE v.power_actor END,
+            power_error = CASE WHEN NOT f.rouse THEN v.power_error END,
             state = CASE WHEN f.rouse AND NOT f.untouched THEN 'waking' ELSE v.state END,
             state_since = CASE WHEN f.rouse AND NOT f.untouched THEN ebbtide.now()
                                ELSE v.state_since END,

@@ -46,8 +46,8 @@ class TaskflowActivity(BaseModel):
     """Other fields are ignored: this sender is not ours, and refusing it would lose activity."""
 
     vm_id: Name
-    last_active_at: float = Field(0, ge=0)
-    """In epoch seconds. Zero is now."""
+    last_active_at: float | None = None
+    """In epoch seconds. Anything but a positive number is now."""
 
 
 @router.post("/vms/{vm}/activity", status_code=204)
@@ -69,7 +69,7 @@ async def connect(hub: TheHub, caller: _Reporter, vm: Name, body: Connection | N
     url = body.executor_url if body else None
     if url and caller.vm != vm:
         require(caller)
-    await requests.connect(hub, vm, url)
+    await requests.connect(hub, vm, url, caller.actor)
 
 
 @router.post("/vms/{vm}/report", status_code=204)
@@ -103,8 +103,8 @@ async def taskflow_activity_by_path(
 
 async def _record_taskflow(hub: Hub, report: TaskflowActivity) -> dict[str, int | str]:
     far_future = 2**34  # Counts as now, as any future time does.
-    seconds = min(report.last_active_at, far_future)
-    at = datetime.fromtimestamp(seconds, UTC) if seconds else None
+    seconds = min(report.last_active_at or 0, far_future)
+    at = datetime.fromtimestamp(seconds, UTC) if seconds > 0 else None
     refused = await signals.record(hub, Signal.ACTIVITY, [report.vm_id], "taskflow", at=at)
     refused.raise_for_one()
     return {"code": 0, "message": "success"}
