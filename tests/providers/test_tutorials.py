@@ -3,6 +3,7 @@
 import re
 import tomllib
 from pathlib import Path
+from string import Template
 
 import pytest
 
@@ -22,7 +23,7 @@ async def test_the_fleet_is_adopted_slept_and_recycled(site, launch, remote, up)
     (provider,) = fleet["providers"].values()
     provider |= site.spec | {"mode": "enforce"}
     for channel in fleet.pop("channels", {}).values():  # Checked, but no mail is sent.
-        parse_channel(channel)
+        parse_channel(channel | {"url": Template(channel["url"]).substitute(SMTP_PASSWORD="x")})
     ours = await launch(labels=provider["adopt"]["labels"] | {"ebbtide.owner": "dev"})
     theirs = await launch(labels={"ebbtide.fleet": "theirs"})
 
