@@ -13,6 +13,7 @@ from fastapi import FastAPI
 
 from app.api import problems
 from app.api.intake import Intake
+from app.api.pages import dashboard
 from app.api.routes import fleet, insight, keep, resources, signals, system, tasks, vms
 from app.core import migrate, outage
 from app.core.errors import Conflict, Invalid
@@ -40,6 +41,7 @@ def create_api(hub: Hub) -> FastAPI:
         api.include_router(module.router)
     api.include_router(signals.taskflow_router)
     problems.install(api)
+    dashboard.install(api)
     api.add_middleware(Intake)
     return api
 

@@ -7,6 +7,7 @@ from app.core.drain import Work, drain
 from app.core.hub import Hub
 from app.core.passes import Counts, Pass
 from app.core.seats import Seat
+from app.insight.samples import take_sample
 from app.lifecycle.power import PowerKeeper
 from app.lifecycle.reconcile import Reconciler
 from app.lifecycle.recycler import Recycler
@@ -23,6 +24,10 @@ def _draining(work: Callable[[Hub], Work[Any, Any]]) -> Runner:
     return lambda hub, seat: drain(work(hub), seat)
 
 
+async def _upkeep(hub: Hub, seat: Seat) -> Counts:
+    return await take_sample(hub) + await upkeep(hub, seat)
+
+
 ROSTER: dict[Pass, Runner] = {
     Pass.DELIVER: _draining(Dispatcher),
     Pass.ORPHANS: recover_orphans,
@@ -31,5 +36,5 @@ ROSTER: dict[Pass, Runner] = {
     Pass.POWER: _draining(PowerKeeper),
     Pass.NOTIFY: _draining(WarningNotifier),
     Pass.RECONCILE: _draining(Reconciler),
-    Pass.UPKEEP: upkeep,
+    Pass.UPKEEP: _upkeep,
 }

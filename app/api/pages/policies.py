@@ -1,0 +1,29 @@
+"""The policies, and the what-if for each."""
+
+from fastapi import Response
+
+from app.api.pages.visit import TheVisit, page_router
+from app.core.errors import Invalid
+from app.core.fields import Name
+from app.insight.what_if import Proposal, simulate
+from app.lifecycle.rules import policies
+
+router = page_router()
+
+
+@router.get("/policies")
+async def policies_page(visit: TheVisit, policy: Name | None = None) -> Response:
+    changes = {name: value for name, value in visit.query.items() if name != "policy"}
+    result = trouble = None
+    try:
+        if policy and changes:
+            result = await simulate(visit.hub, policy, Proposal.parse(changes))
+    except Invalid as refusal:
+        trouble = str(refusal)
+    return visit.show(
+        "policies.html",
+        422 if trouble else 200,
+        policies=await policies.all(visit.hub.db),
+        result=result,
+        trouble=trouble,
+    )

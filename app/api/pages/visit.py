@@ -1,0 +1,80 @@
+"""One request for a page, by someone who may read."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Annotated, Any
+from urllib.parse import quote, unquote
+
+from fastapi import APIRouter, Depends, Request, Response
+from fastapi.responses import RedirectResponse
+
+from app.access.tokens import Caller, Scope
+from app.api.auth import TheHub, require
+from app.api.pages import session
+from app.api.rendering import render, zone_of
+from app.core.hub import Hub
+from app.insight.phrasing import Clock
+
+_NOTICE = "ebbtide_notice"
+_NOTICE_LASTS = timedelta(seconds=30)
+
+
+@dataclass(slots=True)
+class Visit:
+    hub: Hub
+    request: Request
+    caller: Caller
+    clock: Clock
+
+    @property
+    def query(self) -> dict[str, Any]:
+        """Without the fields that a form left empty."""
+        given = ((name, value.strip()) for name, value in self.request.query_params.items())
+        return {name: value for name, value in given if value}
+
+    def show(self, template: str, status: int = 200, /, **context: object) -> Response:
+        notice = unquote(self.request.cookies.get(_NOTICE, ""))
+        frame = {"caller": self.caller, "clock": self.clock, "query": self.query, "notice": notice}
+        response = render(template, status, here=address(self.request), **frame | context)
+        if notice:
+            response.delete_cookie(_NOTICE)
+        return response
+
+    def go_to(self, path: str, notice: str) -> Response:
+        response = redirect(path)
+        session.set_cookie(self.request, response, _NOTICE, quote(notice), _NOTICE_LASTS)
+        return response
+
+
+def address(request: Request) -> str:
+    query = request.scope["query_string"].decode("latin-1")
+    return quote(request.scope["path"]) + (f"?{query}" if query else "")
+
+
+def local(path: str) -> str:
+    """`path` if it is on this host, and otherwise the overview."""
+    ours = path.startswith("/") and path[1:2] not in ("/", "\\") and path.isprintable()
+    return path if ours else "/"
+
+
+def redirect(path: str) -> Response:
+    return RedirectResponse(local(path), 303)
+
+
+async def _visit(hub: TheHub, request: Request) -> Visit:
+    now = await hub.db.now()
+    caller = await session.caller_of(hub, request, now)
+    require(caller, Scope.READ)
+    return Visit(hub, request, caller, Clock(now, zone_of(request)))
+
+
+async def _mark(request: Request) -> None:
+    request.state.is_page = True
+
+
+def page_router() -> APIRouter:
+    """Whatever goes wrong in its routes is shown as a page."""
+    return APIRouter(include_in_schema=False, dependencies=[Depends(_mark)])
+
+
+TheVisit = Annotated[Visit, Depends(_visit)]

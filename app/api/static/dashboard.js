@@ -1,0 +1,122 @@
+// Every page works without this. It adds local times, refreshing, selection and a shortcut.
+
+const REFRESH_MS = 5000;
+const all = (selector, root = document) => [...root.querySelectorAll(selector)];
+const zone = Intl.DateTimeFormat().resolvedOptions().timeZone;
+
+// Times. The server writes them in the zone that this cookie names.
+
+document.cookie = `ebbtide_zone=${encodeURIComponent(zone)}; path=/; max-age=31536000; samesite=lax`;
+for (const time of all("time[data-localize]")) {
+  const style = { dateStyle: "medium", timeStyle: "long" };
+  time.textContent = new Date(time.dateTime).toLocaleString(undefined, style);
+}
+
+// Selection.
+
+const boxes = () => all("input[type=checkbox][name=id]");
+const ticked = () => boxes().filter((box) => box.checked);
+
+function showSelection() {
+  const master = document.getElementById("all");
+  if (!master) return;
+  const count = ticked().length;
+  master.checked = count === boxes().length;
+  master.indeterminate = count > 0 && !master.checked;
+  document.getElementById("selected").textContent = `${count} selected`;
+  showMode();
+}
+
+function tickAll(checked) {
+  for (const box of boxes()) box.checked = checked;
+  showSelection();
+}
+
+document.addEventListener("change", ({ target }) => {
+  if (target.id === "all") tickAll(target.checked);
+  else showSelection();
+});
+
+document.addEventListener("keydown", (event) => {
+  if (event.ctrlKey || event.metaKey || event.target.matches("input:not([type=checkbox]), select")) return;
+  if (event.key === "Escape") tickAll(false);
+  if (event.key === "/" && document.getElementById("find")) {
+    event.preventDefault();
+    document.getElementById("find").focus();
+  }
+});
+
+// A second click on Retry would make a second task.
+
+document.addEventListener("submit", (event) => {
+  if (event.target.method !== "post") return;
+  if (event.target.ariaBusy) event.preventDefault();
+  event.target.ariaBusy = "true";
+});
+
+addEventListener("pageshow", () => {
+  for (const form of document.forms) form.ariaBusy = null;
+  showSelection();
+});
+
+// Refreshing. Rows never move under a selection, and focus stays where it is.
+
+const toggle = document.getElementById("live");
+const drawn = new Map(all("[data-live]").map((region) => [region.id, region.innerHTML]));
+let paused = false;
+let stale = false;
+let timer;
+
+const selecting = () => ticked().length > 0 || !getSelection().isCollapsed;
+
+function showMode() {
+  const [mode, text] = paused ? ["paused", "Paused"]
+    : selecting() ? ["paused", "Paused while you select"]
+    : stale ? ["stale", "Out of date: retrying"]
+    : ["live", "Live"];
+  toggle.dataset.mode = mode;
+  if (toggle.textContent !== text) toggle.textContent = text;
+}
+
+const identity = (control) =>
+  control.id || [control.tagName, ...["href", "name", "value"].map((name) => control.getAttribute(name))].join();
+
+function redraw(region, fresh) {
+  if (!fresh || drawn.get(region.id) === fresh.innerHTML) return;
+  const focused = region.contains(document.activeElement) ? document.activeElement : null;
+  const alike = (root) => all("a, button, input, [tabindex]", root).filter((c) => identity(c) === identity(focused));
+  const twin = focused && alike(fresh)[alike(region).indexOf(focused)];
+  if (focused?.matches(":focus-visible") && !twin) return;
+  drawn.set(region.id, fresh.innerHTML);
+  region.replaceChildren(...fresh.childNodes);
+  twin?.focus({ preventScroll: true });
+}
+
+async function refresh() {
+  const wanted = () => !paused && !selecting() && !document.hidden && !document.querySelector("form[aria-busy]");
+  try {
+    if (!wanted()) return;
+    const answer = await fetch(location.href, { signal: AbortSignal.timeout(15000) });
+    if (answer.status === 401) return location.reload();
+    stale = !answer.ok;
+    const page = new DOMParser().parseFromString(await answer.text(), "text/html");
+    if (stale || !wanted()) return;
+    for (const region of all("[data-live]")) redraw(region, page.getElementById(region.id));
+  } catch {
+    stale = true;
+  } finally {
+    showMode();
+    clearTimeout(timer);
+    timer = setTimeout(refresh, REFRESH_MS);
+  }
+}
+
+if (toggle) {
+  toggle.hidden = false;
+  toggle.addEventListener("click", () => {
+    paused = !paused;
+    refresh();
+  });
+  document.addEventListener("visibilitychange", refresh);
+  timer = setTimeout(refresh, document.documentElement.dataset.zone === zone ? REFRESH_MS : 0);
+}
