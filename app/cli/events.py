@@ -15,7 +15,7 @@ _COLUMNS: Columns = {
     "TYPE": "type",
     "ABOUT": lambda event: event["task"] or event["vm"] or event["data"].get("name"),
     "ACTOR": "actor",
-    "DETAILS": lambda event: pairs(given(**event["data"] | {"vm": None, "name": None})),
+    "DETAILS": lambda event: pairs(given(**event["data"] | dict.fromkeys(("vm", "task", "name")))),
 }
 
 

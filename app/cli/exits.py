@@ -17,6 +17,7 @@ class Exit(IntEnum):
 
 
 class Failure(Refusal):
-    def __init__(self, message: str, code: Exit = Exit.REFUSED, /, **facts: object) -> None:
+    def __init__(self, message: str, code: Exit = Exit.REFUSED, detail: str = "") -> None:
+        """`detail` is what the hub said, word for word."""
         super().__init__(message)
-        self.code, self.facts = code, facts
+        self.code, self.detail = code, detail

@@ -8,14 +8,14 @@ import typer
 
 from app.cli import apply, fleet, processes, resources, tasks, tokens, vms
 from app.cli.exits import Exit, Failure
-from app.cli.options import Sections
+from app.cli.groups import Group
 from app.cli.output import complain
 from app.core.errors import Refusal
 
 _SETUP = "Set-up"
 
 cli = typer.Typer(
-    cls=Sections,
+    cls=Group,
     help="Delivers agent tasks to VMs and sandboxes, and sleeps and recycles the idle ones.",
     epilog="Commands go to EBBTIDE_URL with EBBTIDE_TOKEN, or else to what `ebbtide up` runs.",
     no_args_is_help=True,

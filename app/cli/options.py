@@ -6,7 +6,6 @@ from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperGroup
 
 from app.cli import client
 from app.cli.exits import Exit, Failure
@@ -14,25 +13,6 @@ from app.cli.output import Columns, complain, remark, say, show_list
 
 SECRET_FORMS = "Give env:NAME, file:PATH, - for stdin, or the value itself."
 SHOWN_BY_DEFAULT = 50
-
-
-class Sections(TyperGroup):
-    """Lists commands under headings. Rich would too, but takes longer to import than all else."""
-
-    def format_commands(self, ctx: Any, formatter: Any) -> None:
-        sections: dict[str, list[tuple[str, str]]] = {"Commands": []}
-        width = max(map(len, self.commands))
-        for name, command in self.commands.items():
-            heading = getattr(command, "rich_help_panel", None) or "Commands"
-            row = name.ljust(width), command.get_short_help_str(limit=200)
-            sections.setdefault(heading, []).append(row)
-        for heading, rows in sections.items():
-            with formatter.section(heading):
-                formatter.write_dl(rows)
-
-
-def group(help: str) -> typer.Typer:
-    return typer.Typer(cls=Sections, help=help, no_args_is_help=True)
 
 
 def completing(plural: str) -> Callable[[str], list[str]]:

@@ -101,15 +101,26 @@ def policy(
     json: Json = False,
 ) -> None:
     """Create a policy, or change one."""
-    spec = given(
-        sleep_after=sleep_after,
-        warn_before="off" if warn_before == ["off"] else warn_before,
-        recycle_after=recycle_after,
-        max_lifetime=max_lifetime,
-        sleep_window=sleep_window,
-        snapshot_before_recycle=snapshot,
-    )
+    spec = timers(sleep_after, warn_before, recycle_after, max_lifetime, sleep_window)
+    spec |= given(snapshot_before_recycle=snapshot)
     _put("policies", name, spec, unset, dry_run, json, confirm)
+
+
+def timers(
+    sleep: str | None,
+    warn: list[str] | None,
+    recycle: str | None,
+    life: str | None,
+    window: str | None,
+) -> dict[str, Any]:
+    leads = "off" if warn == ["off"] else warn
+    return given(
+        sleep_after=sleep,
+        warn_before=leads,
+        recycle_after=recycle,
+        max_lifetime=life,
+        sleep_window=window,
+    )
 
 
 def channel(

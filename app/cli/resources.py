@@ -5,10 +5,11 @@ from typing import Annotated, Any
 
 import typer
 
-from app.cli import client, puts
+from app.cli import client, puts, simulate
 from app.cli.client import at
+from app.cli.groups import group
 from app.cli.inputs import given
-from app.cli.options import Json, Yes, ask, completing, group
+from app.cli.options import Json, Yes, ask, completing
 from app.cli.output import Columns, pairs, say, show_facts, show_json, show_list
 
 
@@ -87,6 +88,8 @@ GROUPS = {
         {"KIND": "kind", "TO": "to", "URL": "url", "EVENTS": lambda c: ", ".join(c["events"])},
     ),
 }
+
+GROUPS["policy"].command()(simulate.simulate)
 
 _EFFECTS = {
     "observe": "nothing is slept or deleted automatically",

@@ -6,8 +6,9 @@ import typer
 
 from app.cli import client, events, submit
 from app.cli.client import at
+from app.cli.groups import group
 from app.cli.inputs import given
-from app.cli.options import Json, Limit, Yes, ask, for_each, group, list_pages, naming
+from app.cli.options import Json, Limit, Yes, ask, for_each, list_pages, naming
 from app.cli.output import (
     Columns,
     count,
@@ -22,14 +23,14 @@ from app.cli.output import (
 commands = group("Submit, follow and find tasks.")
 commands.command()(submit.submit)
 
-_State = Literal["queued", "dispatched", "running", "succeeded", "failed", "cancelled", "expired"]
+State = Literal["queued", "dispatched", "running", "succeeded", "failed", "cancelled", "expired"]
 _Task = Annotated[str, typer.Argument(metavar="ID")]
 _Tasks = Annotated[list[str], typer.Argument(metavar="ID...")]
 
 _COLUMNS: Columns = {
     "ID": "id",
     "STATE": "state",
-    "WHY": lambda task: (task["reason"] and task["reason"][:24]) or task["waiting_on"],
+    "WHY": lambda task: (task["reason"] or "").partition(":")[0][:24] or task["waiting_on"],
     "WHERE": lambda task: task["target"] or task["vm"],
     "CREATED": lambda task: relative(task["created_at"]),
     "PROMPT": lambda task: " ".join(task["prompt_start"].split()),
@@ -38,7 +39,7 @@ _COLUMNS: Columns = {
 
 @commands.command("list")
 def list_tasks(
-    state: Annotated[_State | None, typer.Option(help="Only in this state.")] = None,
+    state: Annotated[State | None, typer.Option(help="Only in this state.")] = None,
     target: Annotated[str | None, naming("targets", "Only for this target.")] = None,
     vm: Annotated[str | None, naming("vms", "Only for this VM.")] = None,
     agent: Annotated[str | None, naming("agents", "Only with these agent settings.")] = None,

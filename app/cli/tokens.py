@@ -5,8 +5,9 @@ from typing import Annotated
 import typer
 
 from app.cli import client
+from app.cli.groups import group
 from app.cli.inputs import given
-from app.cli.options import Json, completing, duration, for_each, group, naming
+from app.cli.options import Json, completing, duration, for_each, naming
 from app.cli.output import Columns, relative, remark, say, show_json, show_list
 
 commands = group("Credentials for programs, people and VMs.")

@@ -7,10 +7,11 @@ import typer
 
 from app.cli import client, events
 from app.cli.client import at
+from app.cli.inputs import given
 from app.cli.options import Json, Limit, Provider, SomeVms, Vm, list_pages, naming
 from app.cli.output import Columns, count, pairs, relative, remark, show_facts, show_list, when
 
-_State = Literal["running", "sleeping", "waking", "recycling", "recycled"]
+State = Literal["running", "sleeping", "waking", "recycling", "recycled"]
 Verdict = Literal[
     "candidate",
     "historical_uncertain",
@@ -60,7 +61,7 @@ _FINDINGS: Columns = {
 
 
 def list_vms(
-    state: Annotated[_State | None, typer.Option(help="Only in this state.")] = None,
+    state: Annotated[State | None, typer.Option(help="Only in this state.")] = None,
     provider: Provider = None,
     policy: Annotated[str | None, naming("policies", "Only under this policy.")] = None,
     owner: Annotated[str | None, typer.Option(help="Only this owner's.")] = None,
@@ -75,6 +76,7 @@ def list_vms(
     json: Json = False,
 ) -> None:
     """List VMs, by id."""
+    _must_exist(providers=provider, policies=policy)
     wanted: dict[str, Any] = {"state": state, "provider": provider, "policy": policy}
     wanted |= {"owner": owner, "label": label, "decision": decision, "brake": brake}
     wanted |= {"leaked": leaked or None, "prefix": prefix}
@@ -132,14 +134,19 @@ def scan(
     ids: SomeVms = None, provider: Provider = None, decision: _Decision = None, json: Json = False
 ) -> None:
     """Show each VM's decision and its reason, orphans included."""
-    if provider:
-        client.get(at("providers", provider))  # A mistyped name must not read as a clean scan.
+    _must_exist(providers=provider)
     found = findings(ids) if ids else [*client.every("scan", "vms", provider=provider)]
     found = [vm for vm in found if decision in (None, vm["decision"])]
     show_list(found, _FINDINGS, json, "No VMs match.")
     if found and not json:
         tally = Counter(vm["decision"] for vm in found).most_common()
         remark(f"{count(len(found), 'VM')}: {', '.join(f'{n:,} {name}' for name, n in tally)}.")
+
+
+def _must_exist(**names: str | None) -> None:
+    """A mistyped filter must not read as an empty fleet."""
+    for plural, name in given(**names).items():
+        client.get(at(plural, name))
 
 
 def findings(ids: list[str]) -> list[dict[str, Any]]:

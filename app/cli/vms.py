@@ -7,6 +7,8 @@ import typer
 from app.cli import client, recycle, vm_views
 from app.cli.client import at
 from app.cli.exits import Exit, Failure
+from app.cli.groups import group
+from app.cli.importing.command import import_vms
 from app.cli.inputs import given, key_values, secret
 from app.cli.options import (
     SECRET_FORMS,
@@ -18,7 +20,6 @@ from app.cli.options import (
     ask,
     duration,
     for_each,
-    group,
     naming,
 )
 from app.cli.output import count, say, show_json, when
@@ -68,6 +69,9 @@ def register(
     if json:
         return show_json(vm)
     return say(f"{'Updated' if exists else 'Registered'} {id}, under policy {vm['policy']}.")
+
+
+commands.command("import")(import_vms)
 
 
 @commands.command()

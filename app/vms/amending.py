@@ -5,26 +5,30 @@ from typing import Any
 
 from app.core.database import Transaction
 from app.core.errors import Invalid
+from app.core.schema import LIVE_VM
 from app.vms import registry
 from app.vms.registry import Registration, VmSpec
 
-_SPECS = f"SELECT id, state, {', '.join(VmSpec.model_fields)} FROM ebbtide.vms WHERE id = ANY(:ids)"
+_FIELDS = ", ".join(VmSpec.model_fields)
+_SPECS = f"""
+SELECT id, {_FIELDS} FROM ebbtide.vms WHERE id = ANY(:ids) AND {LIVE_VM}
+ORDER BY id FOR NO KEY UPDATE
+"""
 
 
-async def stored_specs(tx: Transaction, ids: Sequence[str]) -> dict[str, dict[str, Any]]:
-    """Of the VMs that exist, locked so that no other change is lost. Each has its `state` too."""
-    locked = [vm.id for vm in await registry.lock(tx, ids)]
-    specs = [row._asdict() for row in await tx.all(_SPECS, ids=locked)] if locked else []
+async def live_specs(tx: Transaction, ids: Sequence[str]) -> dict[str, dict[str, Any]]:
+    """Locks them, so that no other change is lost."""
+    specs = [row._asdict() for row in await tx.all(_SPECS, ids=[*ids])]
     return {spec.pop("id"): spec for spec in specs}
 
 
 async def amend(tx: Transaction, id: str, changes: Mapping[str, Any], actor: str) -> None:
     """None puts a field back to its default."""
     for field in changes.keys() - VmSpec.model_fields.keys():
-        raise Invalid(f"{field[:60]}: unknown field; a VM has {', '.join(VmSpec.model_fields)}")
-    await registry.lock_one(tx, id)
-    stored = (await stored_specs(tx, [id]))[id]
-    spec = stored | {**changes, "state": None}
+        raise Invalid(f"{field[:60]}: unknown field; a VM has {_FIELDS}")
+    await registry.lock_live(tx, id)
+    stored = (await live_specs(tx, [id]))[id]
+    spec = stored | {**changes}
     if stored["executor"] and isinstance(spec["executor"], dict):
         spec["executor"] = stored["executor"] | spec["executor"]
     parsed = VmSpec.parse({field: value for field, value in spec.items() if value is not None})

@@ -14,10 +14,16 @@ from app.lifecycle import requests, scan, views
 from app.lifecycle.repairer import DeadlineRepairer
 from app.lifecycle.scan import ScanFilter, ScanPage
 from app.lifecycle.views import VmFilter, VmPage, VmView
-from app.vms import amending, debounce, operations, registry
+from app.vms import amending, debounce, importing, operations, registry
+from app.vms.importing import Import, Imported
 from app.vms.registry import Registration, VmSpec
 
 router = json_router("vms")
+
+# An import is validated off the event loop, so its schema is stated here.
+_IMPORT = Import.model_json_schema()
+_IMPORT["properties"]["vms"]["items"] = _IMPORT.pop("$defs")["ImportedVm"]
+_IMPORT_BODY = {"requestBody": {"content": {"application/json": {"schema": _IMPORT}}}}
 
 
 class HoldRequest(Model):
@@ -126,6 +132,14 @@ async def delete_leaked_vm(hub: TheHub, caller: Admin, vm: Name) -> RecycleResul
     """One more delete for a leaked VM."""
     result = await requests.delete_leaked(hub, vm, caller.actor)
     return RecycleResult(result=result, leaked=result == "in_progress")
+
+
+@router.post("/import", openapi_extra=_IMPORT_BODY)
+async def import_vms(
+    hub: TheHub, caller: Admin, body: dict[str, Any], dry_run: bool = False
+) -> Imported:
+    """Registers an existing fleet with its history: all of it, or nothing."""
+    return await importing.import_vms(hub, body, caller.actor, dry_run=dry_run)
 
 
 @router.get("/scan", dependencies=READERS)

@@ -1,0 +1,1 @@
+"""`ebbtide vm import`: reads an inventory as people and spreadsheets save it."""

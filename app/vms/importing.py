@@ -1,0 +1,194 @@
+"""Takes in an existing fleet: every row or none. A fault names its row, as `vms.<index>.<field>`.
+
+A VM that is already known loses nothing. Only what a row gives is changed, and its activity only
+moves forwards.
+"""
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, Field
+
+from app.core.database import Row, Transaction, as_json
+from app.core.errors import Conflict, Invalid
+from app.core.fields import Line, Model, Moment, Name
+from app.core.hub import Hub
+from app.core.passes import Pass
+from app.events.log import Event, emit
+from app.vms import amending, registry
+from app.vms.registry import Registration, VmSpec
+
+MAX_ROWS = 200_000
+
+_BATCH = 2000  # Between two statements, neither the event loop nor the transaction waits long.
+_FAULTS_SHOWN = 5
+_SETTINGS = ("policy", "owner", "ref")
+_Item = TypeVar("_Item")
+
+# A registered VM counts as active when it was registered, so older news would only age it.
+_KNOWN = """
+SELECT id, state, provider, policy, owner, ref,
+    greatest(last_active_at, CASE WHEN origin <> 'imported' THEN created_at END) AS active_at
+FROM ebbtide.vms WHERE id = ANY(:ids)
+"""
+_REF_HOLDERS = """
+SELECT provider, ref, id FROM ebbtide.vms
+WHERE provider = ANY(:providers) AND ref = ANY(:refs) AND NOT is_recycled
+"""
+_ADVANCE = """
+UPDATE ebbtide.vms v SET last_active_at = g.at, last_signal = 'imported', review_at = ebbtide.now(),
+    active_until = greatest(v.active_until, g.at), awake_until = greatest(v.awake_until, g.at)
+FROM json_to_recordset(:seen) AS g(id text, at timestamptz)
+WHERE v.id = g.id AND coalesce(v.last_active_at < g.at, true)
+"""
+
+
+class ImportedVm(Model):
+    id: Name
+    provider: Name | None = None
+    policy: Name | None = None
+    owner: Line | None = None
+    ref: Line | None = None
+    created_at: Moment | None = None
+    last_active_at: Moment | None = None
+
+
+class Import(Model):
+    vms: list[ImportedVm] = Field(min_length=1, max_length=MAX_ROWS)
+    policy: Name = "default"
+    """This and `owner` are for new VMs whose rows give none."""
+    owner: Line | None = None
+
+
+class Imported(BaseModel):
+    created: int
+    updated: int
+    unchanged: int
+    without_activity: int
+    """New VMs that are orphans until they report some."""
+    future_times: int
+    """Each counts as now."""
+
+
+@dataclass
+class _Plan:
+    now: datetime
+    new: list[Registration] = field(default_factory=list)
+    changes: dict[str, dict[str, Any]] = field(default_factory=dict)
+    activity: dict[str, datetime] = field(default_factory=dict)
+    faults: list[str] = field(default_factory=list)
+
+
+async def import_vms(hub: Hub, body: object, actor: str, *, dry_run: bool = False) -> Imported:
+    wanted = await asyncio.to_thread(Import.parse, body)  # Signals share this event loop.
+    plan = await _plan(hub, wanted)
+    if faults := plan.faults:
+        more = f"; and {len(faults) - _FAULTS_SHOWN:,} more" * (len(faults) > _FAULTS_SHOWN)
+        raise Invalid("; ".join(faults[:_FAULTS_SHOWN]) + more)
+    updated = sorted(plan.changes | plan.activity)
+    times = (at for vm in wanted.vms for at in (vm.created_at, vm.last_active_at) if at)
+    result = Imported(
+        created=len(plan.new),
+        updated=len(updated),
+        unchanged=len(wanted.vms) - len(plan.new) - len(updated),
+        without_activity=sum(vm.last_active_at is None for vm in plan.new),
+        future_times=sum(at > plan.now for at in times),
+    )
+    if not dry_run:
+        async with hub.db.transaction() as tx:
+            for new in _batches(sorted(plan.new, key=lambda vm: vm.id)):
+                if len(await registry.register(tx, new, actor, "imported")) < len(new):
+                    raise _raced()
+            for ids in _batches(updated):  # Last, since signals wait for these rows' locks.
+                await _update(tx, plan, ids, actor)
+            await emit(tx, Event("fleet.imported", result.model_dump(), actor=actor))
+    return result
+
+
+async def _plan(hub: Hub, wanted: Import) -> _Plan:
+    """Reads without locks, so that a refusal or a dry run disturbs nothing."""
+    plan = _Plan(await hub.db.now())
+    names = {
+        "provider": {*await hub.db.column("SELECT name FROM ebbtide.providers")},
+        "policy": {*await hub.db.column("SELECT name FROM ebbtide.policies")},
+    }
+    if wanted.policy not in names["policy"]:
+        raise Invalid(f"there is no policy {wanted.policy!r}")
+    seen: Counter[str] = Counter()
+    holders: dict[tuple[str, str], str] = {}
+    for batch in _batches([*enumerate(wanted.vms)]):
+        known = {vm.id: vm for vm in await hub.db.all(_KNOWN, ids=[vm.id for _, vm in batch])}
+        refs = [vm.ref or vm.id for _, vm in batch]
+        for holder in await hub.db.all(_REF_HOLDERS, providers=[*names["provider"]], refs=refs):
+            holders[holder.provider, holder.ref] = holder.id
+        for index, vm in batch:
+            seen[vm.id] += 1
+            twice = f"id: {vm.id!r} is given twice" if seen[vm.id] > 1 else None
+            if fault := twice or _fault(vm, known.get(vm.id), names, holders):
+                plan.faults.append(f"vms.{index}.{fault}")
+            elif vm.id in known:
+                _plan_update(plan, vm, known[vm.id])
+            else:
+                plan.new.append(_registration(vm, wanted))
+    return plan
+
+
+def _fault(
+    vm: ImportedVm,
+    known: Row | None,
+    names: dict[str, set[str]],
+    holders: dict[tuple[str, str], str],
+) -> str | None:
+    for noun, name in (("provider", vm.provider), ("policy", vm.policy)):
+        if name and name not in names[noun]:
+            return f"{noun}: there is no {noun} {name!r}"
+    if not (provider := vm.provider or (known and known.provider)):
+        return "provider: a new VM needs one, here or from --provider"
+    if known and known.state in ("recycling", "recycled"):
+        return f"id: {vm.id!r} is {known.state} and an id is never reused, so remove this row"
+    if known and known.provider != provider:
+        return f"provider: {vm.id!r} belongs to {known.provider!r}, which cannot change"
+    ref = vm.ref or (known.ref if known else vm.id)
+    if (holder := holders.setdefault((provider, ref), vm.id)) != vm.id:
+        return f"{'ref' if vm.ref else 'id'}: machine {ref!r} already belongs to VM {holder!r}"
+    return None
+
+
+def _registration(vm: ImportedVm, defaults: Import) -> Registration:
+    policy, owner = vm.policy or defaults.policy, vm.owner or defaults.owner
+    spec = VmSpec(provider=vm.provider, ref=vm.ref, policy=policy, owner=owner)
+    # With no date of creation, it takes the latest that its activity allows.
+    return Registration(vm.id, spec, vm.created_at or vm.last_active_at, vm.last_active_at)
+
+
+def _plan_update(plan: _Plan, vm: ImportedVm, known: Row) -> None:
+    for name in _SETTINGS:
+        if (value := getattr(vm, name)) not in (None, getattr(known, name)):
+            plan.changes.setdefault(vm.id, {})[name] = value
+    if vm.last_active_at and (known.active_at is None or vm.last_active_at > known.active_at):
+        plan.activity[vm.id] = min(vm.last_active_at, plan.now)
+
+
+async def _update(tx: Transaction, plan: _Plan, ids: Sequence[str], actor: str) -> None:
+    stored = await amending.live_specs(tx, ids)
+    if len(stored) < len(ids):
+        raise _raced()
+    specs = {id: stored[id] | plan.changes[id] for id in ids if id in plan.changes}
+    if specs:
+        changed = [Registration(id, VmSpec.parse(spec)) for id, spec in specs.items()]
+        await registry.register(tx, changed, actor)
+    seen = [{"id": id, "at": plan.activity[id]} for id in ids if id in plan.activity]
+    await tx.run(_ADVANCE, seen=as_json(seen))
+    tx.wake(Pass.SWEEP)
+
+
+def _batches(items: Sequence[_Item]) -> Iterator[Sequence[_Item]]:
+    return (items[start : start + _BATCH] for start in range(0, len(items), _BATCH))
+
+
+def _raced() -> Conflict:
+    return Conflict("one of these VMs came or went during the import; run it again")
