@@ -7,8 +7,11 @@ import secrets
 import sys
 from typing import Any
 
+import structlog
 from celery import Celery, Task, signals
 from flower.views import BaseHandler  # type: ignore[import-untyped]
+from kombu.exceptions import OperationalError
+from redis import RedisError
 
 from app.core import redis
 from app.core.errors import Refusal
@@ -20,6 +23,8 @@ from app.core.wakeups import BEAT, LAST_SEEN
 from app.worker import exporter
 
 TICK_EXPIRES_SECONDS = 30
+
+log = structlog.get_logger()
 
 try:
     settings = load_settings()
@@ -59,10 +64,14 @@ class Tick(Task):  # type: ignore[type-arg]
     """Ticks expire by Redis's clock. By Celery's `expires`, a fast worker would drop them all."""
 
     def apply_async(self, *args: Any, **options: Any) -> Any:
-        now, _ = _redis.time()
-        _redis.hset(LAST_SEEN, BEAT, now)
-        options["headers"] = {"stale_at": now + TICK_EXPIRES_SECONDS}
-        return super().apply_async(*args, **options)
+        try:
+            now, _ = _redis.time()
+            _redis.hset(LAST_SEEN, BEAT, now)
+            options["headers"] = {"stale_at": now + TICK_EXPIRES_SECONDS}
+            return super().apply_async(*args, **options)
+        except (RedisError, OperationalError) as error:
+            log.warning("tick_lost", task=self.name, error=str(error))
+            return None
 
 
 def _register(kind: Pass) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import orjson
 from fastapi import APIRouter, Request, Response
+from fastapi.dependencies.utils import get_flat_params
 from fastapi.routing import APIRoute
 from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
@@ -12,6 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from app.api.auth import NO_TOKEN
 from app.api.problems import DOCUMENTED, problem
+from app.core.errors import Invalid
 
 MAX_BODY_BYTES = 32 * 2**20
 MAX_FORM_BYTES = 2**20
@@ -55,7 +57,15 @@ class _StrictRoute(APIRoute):
     def get_route_handler(self) -> Callable[[Request], Any]:
         handle: Callable[[Request], Awaitable[Response]] = super().get_route_handler()
 
+        known = {field.alias for field in get_flat_params(self.dependant)} - {
+            *self.param_convertors
+        }
+
         async def strictly(request: Request) -> Response:
+            # Were it ignored, a mistyped `dry_run` would do the real thing.
+            if self.path.startswith("/v1/") and (unknown := request.query_params.keys() - known):
+                takes = ", ".join(sorted(known)) or "none"
+                raise Invalid(f"{min(unknown)[:60]}: unknown query parameter; this takes {takes}")
             return await handle(_StrictRequest(request.scope, request.receive))
 
         return strictly

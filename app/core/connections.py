@@ -24,6 +24,11 @@ _DEFAULTS = {
     "keepalives_interval": 2,
     "tcp_user_timeout": 10_000,
 }
+# A shared database may have other defaults. In any other zone, a day would follow daylight saving.
+_SESSION = """
+SET TIME ZONE 'UTC'; SET DateStyle = 'ISO, MDY'; SET IntervalStyle = postgres;
+SET default_transaction_isolation = 'read committed'
+"""
 
 
 class _Connection(psycopg.AsyncConnection[Any]):
@@ -53,7 +58,6 @@ async def connect(options: dict[str, Any]) -> psycopg.AsyncConnection[Any]:
     connection = await _Connection.connect(**options)
     connection.adapters.register_loader("uuid", TextLoader)
     set_json_loads(orjson.loads, connection)
-    # In any other zone, adding a day to a time would follow daylight saving.
-    await connection.execute("SET TIME ZONE 'UTC'")
+    await connection.execute(_SESSION)
     await connection.commit()
     return connection

@@ -62,6 +62,7 @@ _api = cache(lambda: create_api(None))  # Building the routes takes longer than 
 @asynccontextmanager
 async def serving(hub):
     listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
     hub.settings = hub.settings.model_copy(update={"public_url": url})
     _api().state.hub = hub
