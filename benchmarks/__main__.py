@@ -4,7 +4,7 @@ from pathlib import Path
 
 import orjson
 
-from benchmarks import deadlines, deliveries, intake
+from benchmarks import deadlines, deliveries, endurance, intake
 from benchmarks.figures import HEADER
 from benchmarks.rig import open_rig
 
@@ -12,7 +12,7 @@ USUAL = (
     *(deliveries.deliver, deliveries.pgqueuer, deliveries.slow_peers, deliveries.first_arrival),
     *(intake.submit, intake.signals, deadlines.deadlines, deadlines.backlogs),
 )
-LONG = ()
+LONG = (endurance.idle, endurance.soak)
 BENCHMARKS = {benchmark.__name__: benchmark for benchmark in USUAL + LONG}
 
 parser = argparse.ArgumentParser("make bench ARGS=...", description="Prints a Markdown table.")

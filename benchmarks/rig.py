@@ -5,7 +5,7 @@ import os
 import signal
 import tempfile
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import orjson
@@ -117,8 +117,7 @@ class Rig:
 
     def cpu(self, workers):
         """CPU seconds so far, of PostgreSQL and of these workers."""
-        groups = [self.servers.postgres.pid], [worker.popen.pid for worker in workers]
-        return [sum(_cpu_seconds(p) for pid in g for p in {pid, *descendants(pid)}) for g in groups]
+        return cpu_seconds(self.servers.postgres.pid), cpu_seconds(*(w.popen.pid for w in workers))
 
 
 class Installation:
@@ -179,12 +178,15 @@ def until(condition, limit=300):
         time.sleep(0.02)
 
 
-def _cpu_seconds(pid):
-    try:
-        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    except OSError:
-        return 0
-    return sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
+def cpu_seconds(*pids):
+    """So far, of these processes and their descendants."""
+    ticks = 0
+    for pid in {p for root in pids for p in (root, *descendants(root))}:
+        with suppress(OSError):
+            ticks += sum(
+                map(int, Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:15])
+            )
+    return ticks / os.sysconf("SC_CLK_TCK")
 
 
 @contextmanager

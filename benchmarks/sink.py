@@ -35,6 +35,8 @@ def answer(method, path, body):
         tally["calls"] += body.count(b'"hub_task_id"')
         return _EMPTY
     tally["calls"] += 1
+    if path.endswith(b"/done"):
+        return _json({"state": "succeeded", "result": "done"})
     if path.endswith(b"/timed"):
         tally["arrivals"][orjson.loads(body)["prompt"]] = time.time()
     elif b"/vms/" in path:

@@ -26,7 +26,6 @@ def new_secret() -> str:
     return _PREFIX + base64.b64encode(secrets.token_bytes(32)).decode()
 
 
-@functools.lru_cache(maxsize=8192)
 def secret_key(secret: str) -> bytes:
     try:
         key = base64.b64decode(secret.removeprefix(_PREFIX), validate=True)
@@ -40,14 +39,19 @@ def secret_key(secret: str) -> bytes:
     return key
 
 
+@functools.lru_cache(maxsize=8192)
+def _keyed(secret: str) -> hmac.HMAC:
+    return hmac.new(secret_key(secret), digestmod="sha256")
+
+
 def sign(secret: str, message_id: str, timestamp: int, body: bytes) -> dict[str, str]:
     """The headers that prove who sent `body`, and when."""
-    signed = f"{message_id}.{timestamp}.".encode() + body
-    digest = hmac.digest(secret_key(secret), signed, "sha256")
+    mac = _keyed(secret).copy()
+    mac.update(f"{message_id}.{timestamp}.".encode() + body)
     return {
         "webhook-id": message_id,
         "webhook-timestamp": str(timestamp),
-        "webhook-signature": "v1," + base64.b64encode(digest).decode(),
+        "webhook-signature": "v1," + base64.b64encode(mac.digest()).decode(),
     }
 
 

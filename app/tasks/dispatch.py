@@ -30,7 +30,7 @@ class Dispatcher(Work[Parcel, list[Outcome]]):
     lane_width = 1024
 
     def weight(self, item: Parcel) -> int:
-        return sum(delivery.weight for delivery in item.items)
+        return item.weight
 
     async def claim(self, room: Room) -> Sequence[Parcel]:
         signer = await self.hub.signer()

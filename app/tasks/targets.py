@@ -1,6 +1,7 @@
 """Targets are where tasks go, and agents are settings that tasks share."""
 
 from datetime import timedelta
+from functools import lru_cache
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field
@@ -13,6 +14,9 @@ from app.core.resources import Resource
 from app.core.settings import Settings
 
 _MAX_SETTINGS_BYTES = 256 * 1024
+
+
+_parsed_timer = lru_cache(parse_timer)
 
 
 def _timer(text: str) -> str:
@@ -35,7 +39,7 @@ class Target(Model):
     def patience(self, settings: Settings) -> timedelta | None:
         """How long its tasks may be silent."""
         own = self.heartbeat_timeout
-        return settings.heartbeat_timeout if own is None else parse_timer(own)
+        return settings.heartbeat_timeout if own is None else _parsed_timer(own)
 
 
 class Agent(Model):

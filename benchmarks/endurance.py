@@ -1,0 +1,79 @@
+"""What it costs to leave Ebbtide running: idle, and under an hour of steady load."""
+
+import itertools
+import random
+import time
+from pathlib import Path
+
+import redis
+
+from app.local.ports import free_port
+from benchmarks.figures import Figure
+from benchmarks.rig import PROMPT, cpu_seconds
+from tests.support.processes import descendants, eventually
+
+SOAK_MINUTES = 60
+TASKS_A_SECOND = 200
+VMS = 10_000
+
+_WORK_DONE = """
+SELECT blks_hit + blks_read, pg_database_size(datname),
+    (SELECT sum(n_dead_tup) FROM pg_stat_user_tables WHERE schemaname = 'ebbtide')
+FROM pg_stat_database WHERE datname = current_database()
+"""
+
+
+def memory(*pids):
+    """Proportional set size in MiB, of these processes and their descendants."""
+    total = 0
+    for pid in {p for root in pids for p in (root, *descendants(root))}:
+        try:
+            lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
+        except OSError:
+            continue
+        total += sum(int(line.split()[1]) for line in lines if line.startswith("Pss:"))
+    return total / 1024
+
+
+def idle(rig, rounds):
+    folder = rig.folder / "up"
+    command = "ebbtide", "up", "--data-dir", str(folder), "--port", str(free_port())
+    with rig.process(*command, XDG_CONFIG_HOME=str(folder / "config")) as up:
+        eventually(lambda: "Ctrl-C" in up.log.read_text())
+        time.sleep(60)  # Until every child of the worker has run a pass.
+        shares = []
+        for _ in range(rounds):
+            before = cpu_seconds(up.popen.pid)
+            time.sleep(10)
+            shares.append((cpu_seconds(up.popen.pid) - before) * 10)
+        yield Figure("Idle CPU", "All of `ebbtide up`", "% of a core", shares)
+        yield Figure("Idle memory", "All of `ebbtide up`", "MiB", [memory(up.popen.pid)])
+        up.popen.terminate()
+        up.popen.wait()
+
+
+def soak(rig, rounds):
+    """Tasks that end and are removed, and VMs that report, sleep, are recycled and replaced."""
+    with rig.ebbtide(retention="2m", audit_retention="5m") as hub:
+        hub.add_provider()
+        hub.add_targets(["sink"], "/0/done")
+        hub.api("PUT", "/v1/policies/brief", {"sleep_after": "20s", "recycle_after": "1m"})
+        ids, chance, new_ids = hub.add_vms("vm-", VMS), random.Random(1), itertools.count()
+        store = redis.Redis.from_url(rig.servers.redis_url)
+        pages_before, started = hub.value(_WORK_DONE), time.monotonic()
+        for second in range(1, SOAK_MINUTES * 60 + 1):
+            tasks = [{"prompt": PROMPT, "target": "sink"}] * TASKS_A_SECOND
+            hub.api("POST", "/v1/tasks/batch", {"tasks": tasks})
+            hub.api("POST", "/v1/signals", {"activity": chance.sample(ids, 200)})
+            hub.api("PUT", f"/v1/vms/brief-{next(new_ids)}", {"provider": "sink", "policy": "brief"})
+            time.sleep(max(0, started + second - time.monotonic()))
+            if second % 600 == 0:
+                pages, size, dead = hub.sql.execute(_WORK_DONE).fetchone()
+                each = (pages - pages_before) / (600 * TASKS_A_SECOND)
+                pages_before = pages
+                processes = memory(hub.server.popen.pid, hub.worker.popen.pid, hub.beat.popen.pid)
+                note = (
+                    f"database {size / 2**20:.0f} MiB, {dead:,} dead rows, Redis "
+                    f"{store.info('memory')['used_memory'] / 2**20:.1f} MiB, processes {processes:.0f} MiB"
+                )
+                yield Figure(f"Steady load, to minute {second // 60}", "Ebbtide", "pages a task", [each], note)
