@@ -1,5 +1,10 @@
 """Celery's settings. The broker, like all of Ebbtide's own, comes from app.core.settings."""
 
+import sys
+
+import kombu
+from celery.app.amqp import AMQP
+
 from app.core.passes import Pass
 
 # Each tick triggers one pass: `recover_orphans`, `recycle_idle_vms`, `deliver_tasks` and the rest.
@@ -17,7 +22,31 @@ worker_redirect_stdouts = False
 task_ignore_result = True
 accept_content = ["json"]
 
-broker_connection_retry_on_startup = True
-broker_connection_max_retries = None
 control_exchange = "ebbtide"
 event_exchange = "ebbtide.events"
+
+broker_connection_retry_on_startup = True
+broker_connection_max_retries = None
+if "flower" in sys.argv:  # Each time that it gives up, Flower waits twice as long, without limit.
+    broker_connection_timeout = None
+
+
+class _Connection(kombu.Connection):
+    """What Celery has no setting for."""
+
+    def ensure_connection(self, *args, **options):
+        """Tries every second. Celery's own wait grows to 30 s, and outlasts the outage by that."""
+        return super().ensure_connection(
+            *args, **options | {"interval_start": 1, "interval_step": 0}
+        )
+
+    def heartbeat_check(self, rate=2):
+        """Flower only listens, so it would never notice that its Redis has hung or vanished."""
+        self.default_channel.client.ping()
+
+    def info(self):
+        """Workers report this to Flower, and behind Sentinel these two hold passwords."""
+        return super().info() | {"alternates": [], "transport_options": {}}
+
+
+AMQP.Connection = _Connection

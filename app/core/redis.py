@@ -1,39 +1,110 @@
-"""Reaching Redis or Valkey, for our own keys and as Celery's broker. No call waits for long."""
+"""Reaching Redis or Valkey, for our own keys and as Celery's broker. No call waits for long.
 
+Behind Sentinel, each new connection asks who the master is, so a failover needs no restart.
+"""
+
+from time import monotonic
 from typing import Any
 
 import redis
 import redis.asyncio
 
+from app.core.redis_url import RedisUrl, parse
+
 _TIMEOUTS: dict[str, Any] = {"socket_timeout": 1.5, "socket_connect_timeout": 1}
+_REST_SECONDS = 2
+
+
+class _Client(redis.asyncio.Redis):
+    """Once a call has timed out, the rest fail at once, bar one probe every few seconds.
+
+    Otherwise a frozen Redis would add its timeout to every signal.
+    """
+
+    _probe_at: float | None = None
+
+    async def execute_command(self, *args: Any, **options: Any) -> Any:
+        if self._probe_at is not None:
+            if monotonic() < self._probe_at:
+                raise redis.TimeoutError("Redis has stopped answering")
+            self._probe_at = monotonic() + _REST_SECONDS
+        try:
+            answer = await super().execute_command(*args, **options)  # type: ignore[no-untyped-call]
+        except redis.TimeoutError:
+            self._probe_at = monotonic() + _REST_SECONDS
+            raise
+        self._probe_at = None
+        return answer
+
+
+class _MasterPool(redis.asyncio.SentinelConnectionPool, redis.asyncio.BlockingConnectionPool):  # type: ignore[misc]
+    """Waits for a free connection, as the plain pool does, and owns its sentinels."""
+
+    async def aclose(self) -> None:
+        await super().aclose()
+        await self.sentinel_manager.aclose()
 
 
 def check_url(url: str) -> str:
-    if url.partition("://")[0] not in ("redis", "rediss"):
-        raise ValueError("write a URL like redis://:password@host:6379/0")
+    parse(url)
     return url
 
 
 def connect(url: str) -> redis.asyncio.Redis:
-    pool = redis.asyncio.BlockingConnectionPool.from_url(
-        url, decode_responses=True, timeout=1, **_TIMEOUTS
-    )
-    return redis.asyncio.Redis.from_pool(pool)
+    where = parse(url)
+    options = _options(where) | {"decode_responses": True, "timeout": 1}
+    if where.master:
+        sentinels = redis.asyncio.Sentinel(where.hosts, sentinel_kwargs=_sentinel_options(where))
+        pool = _MasterPool(where.master, sentinels, ssl=bool(where.tls), **options)  # type: ignore[no-untyped-call]
+        return _Client.from_pool(pool)
+    return _Client.from_pool(redis.asyncio.BlockingConnectionPool.from_url(_url(where), **options))
 
 
 def connect_blocking(url: str) -> redis.Redis:
     """For beat, which has no event loop."""
-    return redis.Redis.from_url(url, **_TIMEOUTS)
+    where = parse(url)
+    if where.master:
+        sentinels = redis.Sentinel(where.hosts, sentinel_kwargs=_sentinel_options(where))
+        options: dict[str, Any] = _options(where) | {"ssl": bool(where.tls)}
+        master: redis.Redis = sentinels.master_for(where.master, **options)
+        return master
+    return redis.Redis.from_url(_url(where), **_options(where))
 
 
 def broker_settings(url: str) -> dict[str, Any]:
     """What Celery's senders and workers must agree on."""
-    timeouts = {"socket_timeout": 3, "socket_connect_timeout": 3, "socket_keepalive": True}
+    where = parse(url)
+    broker = _url(where)
+    transport: dict[str, Any] = {
+        "socket_timeout": 3,
+        "socket_connect_timeout": 3,
+        "socket_keepalive": True,
+        "health_check_interval": 2,
+        "interval_start": 1,
+        "interval_step": 0,
+    }
+    if where.master:
+        broker = ";".join(where.plain_urls("sentinel"))
+        transport |= {"master_name": where.master, "sentinel_kwargs": _sentinel_options(where)}
     return {
-        "broker_url": url,
-        "broker_transport_options": timeouts | {"health_check_interval": 5},
-        "broker_use_ssl": url.startswith("rediss:")
-        and {"ssl_cert_reqs": "required", "ssl_check_hostname": True},
+        "broker_url": broker,
+        # Unlike `broker_url`, these two do not give way to a platform's own CELERY_BROKER_URL.
+        "broker_read_url": broker,
+        "broker_write_url": broker,
+        "broker_transport_options": transport,
+        "broker_use_ssl": where.tls or False,
         "task_default_queue": "ebbtide",
         "task_publish_retry": False,
     }
+
+
+def _url(where: RedisUrl) -> str:
+    return where.plain_urls("rediss" if where.tls else "redis")[0]
+
+
+def _options(where: RedisUrl) -> dict[str, Any]:
+    return _TIMEOUTS | where.login | where.tls | {"db": where.db}
+
+
+def _sentinel_options(where: RedisUrl) -> dict[str, Any]:
+    return _TIMEOUTS | where.sentinel_login | where.tls | {"ssl": bool(where.tls)}
