@@ -28,15 +28,16 @@ def allow(*scopes: Scope, own: bool = False) -> Any:
         vm, task = request.path_params.get("vm"), request.path_params.get("task")
         caller = await identify(await hub_of(request), bearer.credentials, task)
         if not (own and (caller.task or (vm and caller.vm == vm))):
-            require(caller, *scopes)
+            require(caller, *scopes, owner=("VM" if vm else "task") if own else None)
         return caller
 
     return Depends(check)
 
 
-def require(caller: Caller, *scopes: Scope) -> None:
+def require(caller: Caller, *scopes: Scope, owner: str | None = None) -> None:
     if not caller.may(*scopes):
-        raise Forbidden(f"this needs a token with the scope {' or '.join((*scopes, Scope.ADMIN))}")
+        needed = f"a token with the scope {' or '.join((*scopes, Scope.ADMIN))}"
+        raise Forbidden(f"this needs {needed}" + (f", or this {owner}'s own" if owner else ""))
 
 
 TheHub = Annotated[Hub, Depends(hub_of)]
