@@ -6,7 +6,7 @@ import pytest
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "tools: needs Prometheus, promtool or Compose")
+    config.addinivalue_line("markers", "tools: needs Prometheus, promtool, Compose or kubectl")
 
 
 @pytest.fixture
