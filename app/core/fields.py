@@ -176,7 +176,11 @@ Labels = Annotated[
 Url = Annotated[str, AfterValidator(_url)]
 Secret = Annotated[Text, AfterValidator(_unmasked), PlainSerializer(_mask, return_type=str)]
 SigningSecret = Annotated[Secret, AfterValidator(_signing_secret)]
-Moment = Annotated[datetime, PlainValidator(_moment, json_schema_input_type=datetime)]
+Moment = Annotated[
+    datetime,
+    PlainValidator(_moment, json_schema_input_type=datetime),
+    PlainSerializer(datetime.isoformat, return_type=str, when_used="json"),
+]
 Duration = Annotated[
     timedelta,
     PlainValidator(_duration, json_schema_input_type=str),

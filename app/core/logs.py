@@ -37,4 +37,3 @@ def configure_logs(level: int = logging.INFO) -> None:
         "alembic",
     ):
         logging.getLogger(name).setLevel(max(level, logging.WARNING))
-    logging.getLogger("apprise").propagate = False
