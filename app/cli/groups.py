@@ -21,12 +21,12 @@ class Group(TyperGroup):
                 formatter.write_dl(rows)
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        _convert_sparingly(self.params)
+        _convert_sparingly(self.get_params(ctx))
         return super().parse_args(ctx, args)
 
     def resolve_command(self, ctx: Any, args: list[str]) -> tuple[str | None, Any, list[str]]:
         name, command, rest = super().resolve_command(ctx, args)
-        _convert_sparingly(command.params if command else [])
+        _convert_sparingly(command.get_params(ctx) if command else [])
         return name, command, rest
 
 

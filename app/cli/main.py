@@ -1,5 +1,6 @@
 """The `ebbtide` command. It imports nothing heavy, so it starts fast; every error is one line."""
 
+import io
 import sys
 from collections.abc import Sequence
 from typing import Annotated, Any
@@ -73,4 +74,6 @@ def _misused(error: Any) -> int:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # For a locale that is not UTF-8.
     sys.exit(run())

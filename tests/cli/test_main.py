@@ -108,6 +108,13 @@ async def test_the_shell_completes_commands_and_names(cli, fleet):
     ]
 
 
+async def test_a_narrow_locale_is_no_crash(cli, fleet):
+    await fleet.add_vm(owner="你好")
+    assert (
+        "\\u4f60\\u597d" in (await shell("ebbtide vm list", PYTHONIOENCODING="latin-1:strict")).ok()
+    )
+
+
 def commands(group, path=()):
     for name, command in group.commands.items():
         if hasattr(command, "commands"):

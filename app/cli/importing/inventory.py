@@ -19,6 +19,7 @@ _NOTHING = {"", "-", "—", "–", "null", "n/a", "#n/a", "\\n"}  # noqa: RUF001
 _NO_TIME = _NOTHING | {"never", "none", "na", "nan", "nat", "0", "0001-01-01t00:00:00z"}
 _ROUNDED = re.compile(r"\d([.,]\d+[Ee][+-]?|[Ee]\+)\d+")
 _KEPT_AS_TEXT = re.compile(r'="(.*)"|\'(\d+)')
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _FORMULA_ERROR = re.compile(r"#(REF!|VALUE!|NAME\?|DIV/0!|NUM!|#+)")
 
 Track = Callable[[list[Any]], Iterable[Any]]
@@ -85,7 +86,7 @@ def _value(name: str, cell: object, times: Times) -> object:
         return None
     if type(cell) not in ((str, int, float) if name in _TIMES else (str, int)):
         raise ValueError("must be text, in quotes")
-    text = str(cell).strip()
+    text = str(cell).replace("\N{NO-BREAK SPACE}", " ").strip()
     if name in _TIMES:
         return None if text.lower() in _NO_TIME else times.read(text)
     if guarded := _KEPT_AS_TEXT.fullmatch(text):
@@ -94,6 +95,6 @@ def _value(name: str, cell: object, times: Times) -> object:
         raise ValueError("is a number that a spreadsheet rounded; export the column as text")
     if _FORMULA_ERROR.fullmatch(text):
         raise ValueError("is a spreadsheet's error; mend the cell")
-    if "\n" in text or "\r" in text:
-        raise ValueError("spans lines; check the row's quotation marks")
+    if _CONTROL.search(text):
+        raise ValueError("holds a line break or control code; remove it, or check the quoting")
     return None if text.lower() in _NOTHING else text

@@ -4,6 +4,7 @@ import csv
 import difflib
 import io
 import re
+import shlex
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
@@ -98,21 +99,20 @@ class Table:
             raise Failure(message) from None
 
     def _read_headings(self, headings: Iterable[str]) -> list[str | None]:
-        """An unknown column is refused: it may be a mistyped policy, or a reason to keep the VM."""
         fields: list[str | None] = []
+        unknown = []
         for heading in map(str.strip, headings):
-            if not heading or _bare(heading) in self._ignored:
-                fields.append(None)
-                continue
-            if not (field := _FIELD_OF.get(_bare(heading))):
-                close = difflib.get_close_matches(heading.lower(), FIELDS, n=1)
-                fix = f"rename it {close[0]}" if close else f"use {', '.join(FIELDS)}"
-                raise Failure(
-                    f"{self.path}: the column {heading[:60]!r} is unknown; {fix}, "
-                    f"or pass --ignore-column {heading[:60]!r}"
-                )
-            if field in fields:
-                raise Failure(f"{self.path}: the column {field} appears twice; keep one")
+            skipped = not heading or _bare(heading) in self._ignored
+            if field := None if skipped else _FIELD_OF.get(_bare(heading)):
+                if field in fields:
+                    raise Failure(f"{self.path}: the column {field} appears twice; keep one")
+                self.headings[field] = heading
+            elif not skipped:
+                unknown.append(heading)
             fields.append(field)
-            self.headings[field] = heading
+        if unknown:  # It may be a mistyped policy, or a reason to keep the VM.
+            close = difflib.get_close_matches(unknown[0].lower(), FIELDS, n=1)
+            fix = f"rename it {close[0]}" if close else f"use only {', '.join(FIELDS)}"
+            flags = " ".join(f"--ignore-column {shlex.quote(name)}" for name in unknown[:30])
+            raise Failure(f"{self.path}: column {unknown[0]!r} is unknown; {fix}, or pass {flags}")
         return fields

@@ -25,7 +25,7 @@ def read(content, zone=BERLIN, order=None, ignored=()):
         'id,owner,last_active_at\n007,"Zoë, Ltd",2024-03-25T13:30:00Z\n12,,',
         "\ufeffFleet, March;;\r\n;;\r\nID; Owner ;Last Active At;\r\n007;Zoë, Ltd;25.03.2024 14:30;"
         "\r\n;;;\r\n\r\n12;N/A;never;\r\n",
-        'sep=;\nid;owner;lastActiveAt\n="007";Zoë, Ltd;45376,6041667\n12;NULL;\n12;;\n',
+        'sep=;\nid;owner;lastActiveAt\n="007";Zoë,\xa0Ltd;45376,6041667\n12;NULL;\n12;;\n',
         "id\towner\tlast-active-at\r007\tZoë, Ltd\t3/25/24 2:30 PM\r12\t\t\r".encode("utf-16"),
         '[{"id": "007", "owner": "Zoë, Ltd", "last_active_at": 1711373400}, {"id": 12}]',
         '{"vms": [{"ID": "007", "owner": "Zoë, Ltd", "last_active_at": 1711373400000},\n'
@@ -103,6 +103,7 @@ def test_the_order_of_day_and_month_comes_from_the_option_or_the_whole_file():
         ("id\n1.23E+11", "row 2, column id: '1.23E+11' is a number that a spreadsheet rounded"),
         ("id;ref\nv;1,23E+11", "row 2, column ref: '1,23E+11' is a number"),
         ('[{"id": 1.5}]', "row 1, column id: '1.5' must be text"),
+        ("id,owner\nv,\x1b[0m", "row 2, column owner: '\\x1b[0m' holds a line break or control"),
         ("id,owner\n,ann", "row 2, column id: it is empty"),
         ("id,owner\nv,#REF!", "row 2, column owner: '#REF!' is a spreadsheet's error"),
         ("id,owner\nv,ann\nw,\nv,bo", "row 4, column id: 'v' is in row 2 too"),
@@ -115,7 +116,8 @@ def test_a_damaged_cell_is_named(content, fault):
 @pytest.mark.parametrize(
     ("content", "why"),
     [
-        ("id,polcy\nv,keep", "'polcy' is unknown; rename it policy, or pass --ignore-column"),
+        ("id,polcy\nv,keep", "'polcy' is unknown; rename it policy"),
+        ("id,GB,Cost centre\nv,1,2", "--ignore-column GB --ignore-column 'Cost centre'"),
         ('{"id": "v", "hold": true}', "'hold' is unknown"),
         ("id,owner,Owner\nv,a,b", "owner appears twice"),
         ("id,owner,policy\nv,ann", "row 2: it ends before column policy"),
