@@ -71,7 +71,9 @@ def running_stack(
         ports["worker"] = settings.metrics_port
         require_free(settings.metrics_port, "stop what is using it, or change metrics_port")
         added = {f"EBBTIDE_{k.upper()}": v for k, v in generated.items() if k not in chosen}
-        added["TMPDIR"] = str(data.emptied("ebbtide-tmp"))  # A killed child cannot tidy up after itself.
+        added["TMPDIR"] = str(
+            data.emptied("ebbtide-tmp")
+        )  # A killed child cannot tidy up after itself.
         command = partial(_command, data, {**environment, **added})
 
         for server in servers.values():

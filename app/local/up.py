@@ -2,6 +2,9 @@
 
 import json
 import os
+import shlex
+import shutil
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -28,8 +31,14 @@ def up(data_dir: Path | None, port: int) -> None:
         save_settings(stack.settings, saved_settings_path())
         console.print("\nEbbtide is up.\n", style="bold green")
         show_addresses(stack, token=f"admin_token in {saved_settings_path()}")
-        console.print("\nTry `ebbtide status` in another terminal. Ctrl-C stops everything.")
+        console.print(f"\nTry `{program()} status` in another terminal. Ctrl-C stops everything.")
         supervise(stack)
+
+
+def program() -> str:
+    """What to type for our command, which under `make` is not on the PATH."""
+    beside_python = Path(sys.executable).with_name("ebbtide")
+    return "ebbtide" if shutil.which("ebbtide") else shlex.quote(str(beside_python))
 
 
 def progress(step: str) -> None:

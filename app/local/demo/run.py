@@ -23,7 +23,7 @@ from app.local.demo.stage import NotObserved, Scene, Stage
 from app.local.demo.vm_scenes import DELETE_RETRY_DELAY, RECYCLE_AFTER, SLEEP_AFTER, WARN_BEFORE
 from app.local.ports import HOST, free_port, is_listening
 from app.local.stack import Stack, interrupt_on_signals, running_stack, stop_all
-from app.local.up import console, progress, show_addresses, supervise
+from app.local.up import console, program, progress, show_addresses, supervise
 
 Script = Callable[[Scene], Awaitable[str]]
 
@@ -142,8 +142,8 @@ def _stay(stack: Stack) -> None:
     show_addresses(stack, token)
     console.print("\nFor the CLI, in another terminal:\n")
     console.print(f"  export EBBTIDE_URL={stack.url('api')} EBBTIDE_TOKEN={token}")
-    console.print("  ebbtide vm list")
-    console.print("  ebbtide task submit --target tasks --wait 'hello'")
+    console.print(f"  {program()} vm list")
+    console.print(f"  {program()} task submit --target tasks --wait hello")
     console.print("\nCtrl-C stops it and deletes its data.")
     supervise(stack)
 
