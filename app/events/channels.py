@@ -2,6 +2,7 @@
 
 import asyncio
 import fnmatch
+import logging
 import re
 from abc import abstractmethod
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +21,8 @@ from app.core.hub import Hub
 from app.events.log import PUBLIC_EVENTS, WARNING
 from app.events.wording import for_people
 from app.guest.protocol import sign
+
+logging.getLogger("apprise").disabled = True  # It quotes URLs, and they hold credentials.
 
 _apprise_threads = ThreadPoolExecutor(max_workers=64, thread_name_prefix="apprise")
 _ONE_RECIPIENT = re.compile(r"[^\s,;\[\]<>%\\/]+")

@@ -29,7 +29,7 @@ class Executor(Model):
 class VmSpec(Model):
     provider: Name
     ref: Annotated[Text, Field(min_length=1, max_length=MAX_REF)] | None = None
-    """The VM's name at its provider. By default, its id."""
+    """The VM's name at its provider. By default its id, or on an update what it was."""
     policy: Name = "default"
     owner: Line | None = None
     labels: Labels = {}
@@ -111,8 +111,11 @@ async def register(
     events = [_event(f"vm.{origin}", rows[vm.id], actor) for vm in inserted]
 
     if existing := [id for id in rows if id not in created]:
+        unstated = {vm.id for vm in vms if vm.spec.ref is None}
+        for stored in await lock(tx, existing):
+            if stored.id in unstated:  # The default would point it at another machine.
+                rows[stored.id]["ref"] = stored.ref
         given = as_json([rows[id] for id in existing])
-        await lock(tx, existing)
         if clash := await tx.first(_CLASHES, vms=given):
             raise _conflict(clash)
         try:
@@ -128,7 +131,7 @@ async def register(
 
 async def lock(tx: Transaction, ids: Sequence[str]) -> Sequence[Row]:
     return await tx.all(
-        "SELECT id, provider, owner, state FROM ebbtide.vms"
+        "SELECT id, provider, ref, owner, state FROM ebbtide.vms"
         " WHERE id = ANY(:ids) ORDER BY id FOR NO KEY UPDATE",
         ids=[*ids],
     )

@@ -57,7 +57,7 @@ class AgentReport(Model):
     status: Literal["active", "awake", "idle"]
     """`awake` is an open session with no work in it."""
     evidence: list[Line] = Field([], max_length=16)
-    interval: Duration = Field(timedelta(seconds=30), le=timedelta(hours=1))
+    interval: Duration = timedelta(seconds=30)
     """When to expect the next report."""
 
 
