@@ -94,3 +94,8 @@ def _tls(options: dict[str, str]) -> dict[str, Any]:
         if not Path(path).is_file():
             raise ValueError(f"{name} must be the path of a PEM file, and there is no such file")
     return {"ssl_cert_reqs": "required", "ssl_check_hostname": True, **files}
+
+
+def check_url(url: str) -> str:
+    parse(url)
+    return url

@@ -9,9 +9,9 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, Field, model_validator
 from pydantic_settings import BaseSettings, EnvSettingsSource
 
-from app.core import redis
 from app.core.errors import Invalid
 from app.core.fields import Duration, Model, Secret, Timer, Url
+from app.core.redis_url import check_url
 from app.core.saved import saved_settings_path
 
 
@@ -26,7 +26,7 @@ Token = Annotated[Secret, Field(min_length=8)]
 
 class Settings(Model):
     database_url: Annotated[Secret, AfterValidator(_database_url)]
-    redis_url: Annotated[Secret, AfterValidator(redis.check_url)]
+    redis_url: Annotated[Secret, AfterValidator(check_url)]
     admin_token: Token | None = None
     public_url: Annotated[Url, AfterValidator(lambda url: url.rstrip("/"))] = (
         "http://127.0.0.1:8400"
