@@ -2,8 +2,10 @@
 
 import atexit
 import hmac
+import importlib
 import os
 import shutil
+import socket
 import tempfile
 import threading
 from typing import Any
@@ -36,6 +38,7 @@ def start(settings: Settings) -> None:
     atexit.register(lambda: shutil.rmtree(folder, True) if os.getpid() == parent else None)
     # The library chose its mode when Celery's Flower plug-in imported it.
     values.ValueClass = values.MultiProcessValue()  # type: ignore[no-untyped-call]
+    importlib.import_module("app.core.metrics")  # So that the first scrape finds every zero.
     registry = CollectorRegistry()
     multiprocess.MultiProcessCollector(registry)  # type: ignore[no-untyped-call]
     metrics = make_wsgi_app(registry)
@@ -47,11 +50,17 @@ def start(settings: Settings) -> None:
         start_response("401 Unauthorized", [("WWW-Authenticate", "Bearer")])
         return [b"send metrics_token or admin_token, as `Authorization: Bearer <token>`\n"]
 
+    class Server(ThreadingWSGIServer):
+        address_family = socket.AF_INET6 if ":" in settings.metrics_host else socket.AF_INET
+
     address = settings.metrics_host, settings.metrics_port
     try:
-        server = make_server(*address, guarded, ThreadingWSGIServer, _Handler)
+        server = make_server(*address, guarded, Server, _Handler)
     except OSError as error:
-        raise Conflict(f"cannot serve metrics on {address} ({error.strerror})") from None
+        raise Conflict(
+            f"cannot serve metrics on {address} ({error.strerror}); "
+            "give each worker on a host its own metrics_port"
+        ) from None
     # A child that outlives a killed parent must not keep the port from the next worker.
     os.register_at_fork(after_in_child=server.socket.close)
     threading.Thread(target=server.serve_forever, daemon=True).start()

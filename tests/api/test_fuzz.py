@@ -71,3 +71,5 @@ async def test_no_generated_request_causes_a_server_error(
     print(report)
     assert (run.returncode, strays) == (0, [])
     assert int(re.search(r"(\d+) generated", report)[1]) > 100
+    changes = {event["type"] for event in await fleet.events(actor="admin")}
+    assert len(changes) > 10, "too few requests got past validation"

@@ -120,7 +120,7 @@ async def test_every_panel_and_rule_finds_its_series_in_prometheus(tool, fleet, 
     )
     assert len(queries) > 20 and len(alerted_on) > 10
     for query in (*queries, *alerted_on, 'ALERTS{alertname="EbbtideVmLeaked"}'):
-        print(query)
+        print(query)  # Shown if it finds nothing.
         await eventually(lambda query=query: finds(query))
 
     rules = [rule for group in (await ask("rules"))["groups"] for rule in group["rules"]]

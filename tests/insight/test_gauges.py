@@ -1,5 +1,7 @@
 import asyncio
 import math
+import subprocess
+import sys
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -9,7 +11,10 @@ from app.core.passes import Pass
 from app.core.wakeups import BEAT, LAST_SEEN
 from app.insight import gauges
 from app.insight.gauges import Gauges
+from app.lifecycle.analyzer import Cause
 from app.local.ports import free_port
+from app.tasks.answers import Result
+from app.vms.deadlines import Deadline
 from tests.support.api import serving
 from tests.support.fleet import eventually
 
@@ -100,6 +105,21 @@ async def test_a_pass_that_never_ran_is_infinitely_old(hub, api):
 
     assert 100 <= seen["beat_age_seconds"] < 200 <= seen["pass_age_seconds recycle_idle_vms"] < 300
     assert seen["pass_age_seconds deliver_tasks"] == math.inf
+
+
+def test_series_exist_before_their_first_event():
+    """In a process of its own, since other tests have counted in this one."""
+    show = "import app.core.metrics, prometheus_client as p; print(p.generate_latest().decode())"
+    text = subprocess.check_output([sys.executable, "-c", show], text=True)
+    fresh = by_name(text_string_to_metric_families(text))
+
+    expected = [
+        *(f"recycles_total {cause} leaked" for cause in Cause),
+        *(f"deadline_lateness_seconds_count {action}" for action in Deadline),
+        *(f"pass_items_total {kind} errors" for kind in Pass),
+        *(f"pass_items_total deliver_tasks {result}" for result in {*Result} - {Result.UNNEEDED}),
+    ]
+    assert {fresh.get(name) for name in expected} == {0}
 
 
 async def test_the_api_leaves_out_what_only_workers_count(api):
