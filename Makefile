@@ -11,10 +11,10 @@ ifdef PIP_INDEX_URL
 export UV_DEFAULT_INDEX ?= $(PIP_INDEX_URL)
 endif
 
-.PHONY: help demo run test test-providers lint bench chaos pins
+.PHONY: help demo run test test-providers test-production lint bench chaos pins
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-16s%s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-17s%s\n", $$1, $$2 }' Makefile
 
 demo: .venv/.app ## Watch both jobs on a throwaway stack (ARGS=--keep to look around)
 	@$(BIN)/ebbtide demo $(ARGS)
@@ -27,7 +27,11 @@ test: .venv/.dev ## Run the tests, on real PostgreSQL and Redis
 
 test-providers: .venv/.dev ## Test the providers against real services
 	tests/providers/install-services
-	$(BIN)/pytest tests/providers --services $(ARGS)
+	$(BIN)/pytest tests/providers tests/deploy --services $(ARGS)
+
+test-production: .venv/.dev ## Test outages, failover, TLS, partitions and restores
+	tests/production/install-services
+	$(BIN)/pytest tests/production --production -n 3 $(ARGS)
 
 lint: .venv/.dev ## Check style, types and the import contracts
 	$(BIN)/ruff check
@@ -35,7 +39,8 @@ lint: .venv/.dev ## Check style, types and the import contracts
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.dev ## Measure throughput and lateness
+bench: .venv/.dev ## Measure Ebbtide beside its peers
+	@$(INSTALL) --require-hashes -r requirements/bench.txt
 	$(BIN)/python -m benchmarks $(ARGS)
 
 chaos: .venv/.dev ## Check the promises under injected faults
@@ -44,6 +49,7 @@ chaos: .venv/.dev ## Check the promises under injected faults
 pins: | $(BIN)/uv ## Pin what pyproject.toml asks for (ARGS=--upgrade for newer versions)
 	$(COMPILE) $(ARGS) pyproject.toml -o requirements/app.txt
 	$(COMPILE) $(ARGS) pyproject.toml --group dev -c requirements/app.txt -o requirements/dev.txt
+	$(COMPILE) $(ARGS) --group bench -c requirements/dev.txt -o requirements/bench.txt
 	printf 'hatchling\neditables\n' | $(COMPILE) $(ARGS) - -o requirements/build.txt
 	echo uv | $(COMPILE) $(ARGS) - -o requirements/uv.txt
 
