@@ -1,6 +1,7 @@
 """Settings: `ebbtide.toml`, overridden by `EBBTIDE_<NAME>`; failing both, what `up` saved."""
 
 import os
+import re
 import tomllib
 from datetime import timedelta
 from pathlib import Path
@@ -21,7 +22,14 @@ def _database_url(url: str) -> str:
     return url
 
 
-Token = Annotated[Secret, Field(min_length=8)]
+def _token(token: str) -> str:
+    # Flower would read a comma as the end of its password.
+    if len(token) < 8 or not re.fullmatch(r"[!-~]+", token) or "," in token:
+        raise ValueError("use 8 or more ASCII characters, with no space or comma")
+    return token
+
+
+Token = Annotated[Secret, AfterValidator(_token)]
 
 
 class Settings(Model):

@@ -45,6 +45,7 @@ def test_what_up_saved_is_used_only_when_no_database_is_named(config):
         (STORES.replace("postgresql", "mysql"), "database_url: write a URL like postgresql://"),
         (f"{STORES}orphan_grace = 30", "orphan_grace: 30 is not a duration"),
         (f"{STORES}orphan_grase = '30s'", "orphan_grase: unknown field"),
+        (f"{STORES}admin_token = 'a,hunter2-long'", "admin_token: use 8 or more"),
         (f"{STORES}lease = '10s'", "lease must be longer than remote_timeout"),
     ],
 )
