@@ -4,15 +4,16 @@ from pathlib import Path
 
 import orjson
 
-from benchmarks import deadlines, deliveries, endurance, intake
+from benchmarks import bulk, deadlines, deliveries, endurance, growth, intake, width
 from benchmarks.figures import HEADER
 from benchmarks.rig import open_rig
 
 USUAL = (
     *(deliveries.deliver, deliveries.pgqueuer, deliveries.slow_peers, deliveries.first_arrival),
     *(intake.submit, intake.signals, deadlines.deadlines, deadlines.backlogs),
+    *(bulk.imports, bulk.adoption, bulk.edge, width.width, growth.targets, endurance.idle),
 )
-LONG = (endurance.idle, endurance.soak)
+LONG = (growth.growth, endurance.soak)
 BENCHMARKS = {benchmark.__name__: benchmark for benchmark in USUAL + LONG}
 
 parser = argparse.ArgumentParser("make bench ARGS=...", description="Prints a Markdown table.")

@@ -65,7 +65,9 @@ def soak(rig, rounds):
             tasks = [{"prompt": PROMPT, "target": "sink"}] * TASKS_A_SECOND
             hub.api("POST", "/v1/tasks/batch", {"tasks": tasks})
             hub.api("POST", "/v1/signals", {"activity": chance.sample(ids, 200)})
-            hub.api("PUT", f"/v1/vms/brief-{next(new_ids)}", {"provider": "sink", "policy": "brief"})
+            hub.api(
+                "PUT", f"/v1/vms/brief-{next(new_ids)}", {"provider": "sink", "policy": "brief"}
+            )
             time.sleep(max(0, started + second - time.monotonic()))
             if second % 600 == 0:
                 pages, size, dead = hub.sql.execute(_WORK_DONE).fetchone()
@@ -74,6 +76,13 @@ def soak(rig, rounds):
                 processes = memory(hub.server.popen.pid, hub.worker.popen.pid, hub.beat.popen.pid)
                 note = (
                     f"database {size / 2**20:.0f} MiB, {dead:,} dead rows, Redis "
-                    f"{store.info('memory')['used_memory'] / 2**20:.1f} MiB, processes {processes:.0f} MiB"
+                    f"{store.info('memory')['used_memory'] / 2**20:.1f} MiB, "
+                    f"processes {processes:.0f} MiB"
                 )
-                yield Figure(f"Steady load, to minute {second // 60}", "Ebbtide", "pages a task", [each], note)
+                yield Figure(
+                    f"Steady load, to minute {second // 60}",
+                    "Ebbtide",
+                    "pages a task",
+                    [each],
+                    note,
+                )

@@ -1,7 +1,7 @@
 """The far side of every benchmark: an executor and a provider that cost as little as can be.
 
-A path that starts with /50 is answered after 50 ms. GET /tally says what has arrived, and
-DELETE /tally forgets it.
+A path that starts with /50 is answered after 50 ms, and one that starts with /5000 is a provider
+with that many machines. GET /tally says what has arrived, and DELETE /tally forgets it.
 """
 
 import asyncio
@@ -13,6 +13,7 @@ import orjson
 import uvloop
 
 _LENGTH = re.compile(rb"\r\ncontent-length: *(\d+)", re.IGNORECASE)
+_LISTING = re.compile(rb"/(\d{3,})/vms(?:\?cursor=(\d*))?")
 _EMPTY = b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n"
 _UNLISTABLE = b"HTTP/1.1 501 Not Implemented\r\ncontent-length: 0\r\n\r\n"
 
@@ -24,11 +25,19 @@ def _json(value):
     return b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n%s" % (len(body), body)
 
 
+def _page(size, start):
+    machine = {"state": "running", "labels": {"team": "ml"}}
+    machines = [machine | {"id": f"m-{n}", "uid": f"u-{n}"} for n in range(start, start + 100)]
+    return _json({"vms": machines, "next": str(start + 100) if start + 100 < size else None})
+
+
 def answer(method, path, body):
     if path == b"/tally":
         if method == b"DELETE":
             tally.update(calls=0, arrivals={})
         return _json(tally)
+    if listing := _LISTING.fullmatch(path):
+        return _page(int(listing[1]), int(listing[2] or 0))
     if method == b"GET":
         return _EMPTY if path.endswith(b"/health") else _UNLISTABLE
     if path.endswith(b"/batch"):

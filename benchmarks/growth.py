@@ -1,0 +1,74 @@
+"""The cost of one item as the fleet, the history and the number of targets grow."""
+
+import time
+from contextlib import contextmanager
+
+import psycopg
+
+from benchmarks import big_fleet
+from benchmarks.deadlines import lateness
+from benchmarks.deliveries import ebbtide_rates
+from benchmarks.figures import Figure, latency
+from benchmarks.intake import signal_rates, submit_rates
+
+SIZES = (10_000, 100_000, 1_000_000)
+TARGETS = 5000
+
+_POINT = "UPDATE ebbtide.{} SET spec = spec || jsonb_build_object('url', %s::text)"
+_SLOW_POLICIES = """
+UPDATE ebbtide.policies SET spec = spec || '{"sleep_after": "12h", "recycle_after": "30d"}'
+"""
+_LIVE = "SELECT id FROM ebbtide.vms WHERE state = 'running' ORDER BY random() LIMIT 3000"
+
+
+@contextmanager
+def at_rest(rig, vms, tasks):
+    """A large installation in which nothing falls due while it is measured."""
+
+    def prepare(url):
+        big_fleet.load(url, vms, tasks)
+        with psycopg.connect(url) as sql:
+            for table in ("providers", "targets"):
+                sql.execute(_POINT.format(table), [rig.sink.url + "/0"])
+            sql.execute(_SLOW_POLICIES)
+
+    with rig.ebbtide(prepare, recycle_per_minute=10**9) as hub:
+        until_quiet(hub)
+        yield hub
+
+
+def growth(rig, rounds):
+    for size in SIZES:
+        who = f"{size:,} VMs and tasks"
+        with at_rest(rig, size, size) as hub:
+            hub.add_targets(["one"], "/0/")
+            yield Figure("Deliver", who, "/s", *ebbtide_rates(hub, ["one"], rounds))
+            ids = [id for (id,) in hub.sql.execute(_LIVE)]
+            yield Figure(
+                "Activity, none debounced", who, "/s", signal_rates(hub, ids, len(ids), rounds)
+            )
+            until_quiet(hub)
+            before = sum(rig.cpu([hub.worker]))
+            time.sleep(20)
+            yield Figure(
+                "Idle CPU", who, "% of a core", [(sum(rig.cpu([hub.worker])) - before) * 5]
+            )
+            hub.add_provider()
+            yield latency("Deadline to the provider's call", who, lateness(hub, f"n{size}", 50))
+            yield Figure("Submit", who, "/s", submit_rates(hub, rounds))
+
+
+def targets(rig, rounds):
+    for n in (1, TARGETS):
+        with rig.ebbtide() as hub:
+            hub.add_targets(names := [f"target-{i}" for i in range(n)], "/0/")
+            yield Figure("Deliver", f"{n:,} targets", "/s", *ebbtide_rates(hub, names, rounds))
+
+
+def until_quiet(hub):
+    """Until the worker has caught up: a loaded fleet starts with no deadlines in Redis."""
+    for _ in range(300):
+        before = hub.rig.cpu([hub.worker])[1]
+        time.sleep(2)
+        if hub.rig.cpu([hub.worker])[1] - before < 0.3:
+            return
