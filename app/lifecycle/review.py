@@ -39,11 +39,12 @@ WITH named AS (
 SELECT id FROM named UNION SELECT id FROM due
 """
 
+# `active_until` takes in the activity of the VM's tasks, which may be deleted before it is due.
 _NOTE = """
 UPDATE ebbtide.vms v SET decision = n.decision, withheld = n.withheld, brake = n.brake,
-    review_at = n.review_at, warned_due = n.warned_due
+    review_at = n.review_at, warned_due = n.warned_due, active_until = n.active_until
 FROM json_to_recordset(:notes) AS n(id text, decision text, withheld text, brake text,
-    review_at timestamptz, warned_due timestamptz)
+    review_at timestamptz, warned_due timestamptz, active_until timestamptz)
 WHERE v.id = n.id
 """
 
@@ -116,7 +117,7 @@ async def _note(tx: Transaction, planned: _Planned) -> _Schedule:
             "warned_due": vm.warned_due if table.warned else None,
         }
         if any(getattr(vm, name) != value for name, value in note.items()):
-            notes.append(note | {"id": vm.id})
+            notes.append(note | {"id": vm.id, "active_until": vm.active_until})
             events += _news(vm, table)
     if notes:
         await tx.run(_NOTE, notes=as_json(notes))

@@ -63,15 +63,17 @@ async def test_task_progress_keeps_a_vm_up_with_nobody_connected(fleet, provider
     assert provider.count("sleep") == provider.count("delete") == 0
 
 
-async def test_a_task_inserted_by_plain_sql_counts_as_activity(fleet, hub):
+async def test_a_task_inserted_by_plain_sql_counts_as_activity_even_once_deleted(fleet, hub):
     vm = await fleet.idle_vm()
 
     await hub.db.run(
         "INSERT INTO ebbtide.tasks (vm, target, prompt) VALUES (:vm, 'pool', 'p')", vm=vm
     )
     await fleet.settle()
+    await hub.db.run("DELETE FROM ebbtide.tasks")
+    await after(fleet, "2d")
 
-    assert await state(fleet, vm) == "running"
+    assert await state(fleet, vm) == "sleeping"
 
 
 @pytest.mark.settings(recycle_per_minute=10_000)
