@@ -34,7 +34,7 @@ def call(method: str, path: str, body: object = None, *, timeout: float = 90, **
     try:
         return _request(method, path, body, timeout, query)
     except Failure as failure:
-        raise Failure(with_suggestion(str(failure)), failure.code, failure.detail) from None
+        raise Failure(with_suggestion(str(failure)), failure.code, failure.problem) from None
 
 
 def get(path: str, **query: Any) -> Any:
@@ -135,7 +135,7 @@ def _read(url: str, status: int, content: bytes) -> Any:
             return answer
         if isinstance(answer, dict) and answer.get("status") == status and "detail" in answer:
             detail, fix = str(answer["detail"]), "; check EBBTIDE_TOKEN" * (status == 401)
-            raise Failure(detail + fix, _CODES.get(status, Exit.REFUSED), detail)
+            raise Failure(detail + fix, _CODES.get(status, Exit.REFUSED), answer)
     raise Failure(
         f"{url} answered HTTP {status}, but not as Ebbtide does: check EBBTIDE_URL and any proxy",
         Exit.UNAVAILABLE,

@@ -1,6 +1,7 @@
 """How a command ends. Scripts rely on these codes, so they never change meaning."""
 
 from enum import IntEnum
+from typing import Any
 
 from app.core.errors import Refusal
 
@@ -17,7 +18,7 @@ class Exit(IntEnum):
 
 
 class Failure(Refusal):
-    def __init__(self, message: str, code: Exit = Exit.REFUSED, detail: str = "") -> None:
-        """`detail` is what the hub said, word for word."""
+    def __init__(self, message: str, code: Exit = Exit.REFUSED, problem: Any = None) -> None:
+        """`problem` is the hub's problem document, if the refusal was its own."""
         super().__init__(message)
-        self.code, self.detail = code, detail
+        self.code, self.problem = code, problem or {}

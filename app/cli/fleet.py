@@ -7,7 +7,7 @@ import typer
 from app.cli import client, events
 from app.cli.exits import Exit
 from app.cli.options import Json, Provider
-from app.cli.output import coloured, count, paint, plain, say, show_facts, show_json
+from app.cli.output import coloured, count, paint, say, show_facts, show_json, wrapped
 
 commands = typer.Typer()
 
@@ -25,8 +25,8 @@ def status(
         levels = [alert["level"] for alert in found["alerts"]]
         say(_headline(levels.count("problem"), levels.count("brake")), bold=True)
         for alert in found["alerts"]:
-            typer.echo(f"\n{coloured(alert['level'].ljust(7))}  {plain(alert['message'])}")
-            typer.echo(f"{'':7}  {paint(plain(alert['fix']), dim=True)}")
+            typer.echo(f"\n{coloured(alert['level'].ljust(7))}  {wrapped(alert['message'], 9)}")
+            typer.echo(f"{'':7}  {paint(wrapped(alert['fix'], 9), dim=True)}")
         say()
         vms = _tally(found["vms"] | {"leaked": found["leaked"]})
         tasks = _tally(found["tasks"])

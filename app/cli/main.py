@@ -69,6 +69,7 @@ def _misused(error: Any) -> int:
     if message.startswith("Usage:"):  # A group with no command answers with its help.
         print(message, file=sys.stderr)
     else:
+        message = message.replace("Value error, ", "")
         complain(f"{message} (see `{context.command_path if context else 'ebbtide'} --help`)")
     return Exit.USAGE
 

@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import sys
+import textwrap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any, TypeAlias
@@ -51,12 +52,25 @@ def say(text: str = "", colour: str | None = None, **style: Any) -> None:
     typer.echo(paint(plain(text), colour, **style))
 
 
+def show_prose(text: str, **style: Any) -> None:
+    typer.echo(paint(wrapped(text), **style))
+
+
 def remark(text: str) -> None:
     typer.echo(plain(text), err=True)
 
 
 def complain(message: str) -> None:
     remark(f"error: {' '.join(message.split())}")
+
+
+def wrapped(text: str, indent: int = 0) -> str:
+    """Broken between words on a terminal, with later lines indented. A pipe gets one line."""
+    if not sys.stdout.isatty():
+        return plain(text)
+    width = max(shutil.get_terminal_size().columns - indent, _NARROWEST)
+    lines = textwrap.wrap(plain(text), width, break_long_words=False, break_on_hyphens=False)
+    return f"\n{' ' * indent}".join(lines)
 
 
 def show_heading(text: str) -> None:

@@ -63,7 +63,7 @@ def _check(vms: list[dict[str, Any]], yes: bool) -> None:
         return
     for vm in vms:
         remark(f"  {vm['id']} at {vm['provider']}: {_stakes(details.get(vm['id']), vm['reason'])}")
-    including = f", {len(held)} of them held" if held else ""
+    including = f", despite {count(len(held), 'hold')}" if held else ""
     ask(f"Delete {count(len(vms), 'VM')}{including}? This cannot be undone.", yes)
 
 

@@ -7,7 +7,7 @@ import typer
 from app.cli import client, puts
 from app.cli.inputs import given
 from app.cli.options import Json, completing, duration
-from app.cli.output import say, show_json, show_table
+from app.cli.output import say, show_json, show_prose, show_table
 
 _SETTINGS = ("sleep_after", "sleep_window", "warn_before", "recycle_after", "max_lifetime")
 _FIGURES = {
@@ -46,7 +46,7 @@ def simulate(
             new = proposed[field]
             change = f"{new - old:+{form}}" if new != old else None
             rows.append((label, format(old, form), format(new, form), change))
-    say(found["summary"], bold=True)
+    show_prose(found["summary"], bold=True)
     say()
     headings = ("", "CURRENT", "PROPOSED", "CHANGE")
     show_table([dict(zip(headings, row, strict=True)) for row in rows], {h: h for h in headings})
@@ -54,7 +54,7 @@ def simulate(
     if wanted := proposed["wanted_examples"]:
         notes = [f"Wanted again after their recycle: {', '.join(wanted)}.", *notes]
     for line in ["", *notes] if notes else ():
-        say(line, dim=True)
+        show_prose(line, dim=True)
     return None
 
 

@@ -29,6 +29,7 @@ async def amend(tx: Transaction, id: str, changes: Mapping[str, Any], actor: str
     await registry.lock_live(tx, id)
     stored = (await live_specs(tx, [id]))[id]
     spec = stored | {**changes}
+    spec["ref"] = id if spec["ref"] is None else spec["ref"]
     if stored["executor"] and isinstance(spec["executor"], dict):
         spec["executor"] = stored["executor"] | spec["executor"]
     parsed = VmSpec.parse({field: value for field, value in spec.items() if value is not None})

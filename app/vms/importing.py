@@ -1,4 +1,4 @@
-"""Takes in an existing fleet: every row or none. A fault names its row, as `vms.<index>.<field>`.
+"""Takes in an existing fleet: every row or none. A refusal lists `faults`, by row and field.
 
 A VM that is already known loses nothing. Only what a row gives is changed, and its activity only
 moves forwards.
@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, ValidationError
 
 from app.core.database import Row, Transaction, as_json
 from app.core.errors import Conflict, Invalid
-from app.core.fields import Line, Model, Moment, Name
+from app.core.fields import Line, Model, Moment, Name, describe
 from app.core.hub import Hub
 from app.core.passes import Pass
 from app.events.log import Event, emit
@@ -25,9 +25,11 @@ from app.vms.registry import Registration, VmSpec
 MAX_ROWS = 200_000
 
 _BATCH = 2000  # Between two statements, neither the event loop nor the transaction waits long.
-_FAULTS_SHOWN = 5
+_FAULTS_SHOWN = 10
 _SETTINGS = ("policy", "owner", "ref")
 _Item = TypeVar("_Item")
+_Fault = tuple[int, str, str]
+"""The row's index, the field, and what is wrong."""
 
 # A registered VM counts as active when it was registered, so older news would only age it.
 _KNOWN = """
@@ -52,7 +54,7 @@ class ImportedVm(Model):
     provider: Name | None = None
     policy: Name | None = None
     owner: Line | None = None
-    ref: Line | None = None
+    ref: Line | None = Field(None, max_length=registry.MAX_REF)
     created_at: Moment | None = None
     last_active_at: Moment | None = None
 
@@ -80,15 +82,14 @@ class _Plan:
     new: list[Registration] = field(default_factory=list)
     changes: dict[str, dict[str, Any]] = field(default_factory=dict)
     activity: dict[str, datetime] = field(default_factory=dict)
-    faults: list[str] = field(default_factory=list)
+    faults: list[_Fault] = field(default_factory=list)
 
 
 async def import_vms(hub: Hub, body: object, actor: str, *, dry_run: bool = False) -> Imported:
-    wanted = await asyncio.to_thread(Import.parse, body)  # Signals share this event loop.
+    wanted = await asyncio.to_thread(_parse, body)  # Signals share this event loop.
     plan = await _plan(hub, wanted)
-    if faults := plan.faults:
-        more = f"; and {len(faults) - _FAULTS_SHOWN:,} more" * (len(faults) > _FAULTS_SHOWN)
-        raise Invalid("; ".join(faults[:_FAULTS_SHOWN]) + more)
+    if plan.faults:
+        raise _refusal(plan.faults)
     updated = sorted(plan.changes | plan.activity)
     times = (at for vm in wanted.vms for at in (vm.created_at, vm.last_active_at) if at)
     result = Imported(
@@ -109,6 +110,21 @@ async def import_vms(hub: Hub, body: object, actor: str, *, dry_run: bool = Fals
     return result
 
 
+def _parse(body: object) -> Import:
+    try:
+        return Import.model_validate(body)
+    except ValidationError as error:
+        errors: list[Any] = error.errors(include_url=False, include_input=False)
+    if any(len(error["loc"]) != len(("vms", "index", "field")) for error in errors):
+        raise Invalid(describe(errors))
+    raise _refusal([(e["loc"][1], e["loc"][2], describe([e | {"loc": ()}])) for e in errors])
+
+
+def _refusal(faults: list[_Fault]) -> Invalid:
+    index, name, why = faults[0]
+    return Invalid(f"vms.{index}.{name}: {why}", faults=faults[:_FAULTS_SHOWN], count=len(faults))
+
+
 async def _plan(hub: Hub, wanted: Import) -> _Plan:
     """Reads without locks, so that a refusal or a dry run disturbs nothing."""
     plan = _Plan(await hub.db.now())
@@ -127,9 +143,9 @@ async def _plan(hub: Hub, wanted: Import) -> _Plan:
             holders[holder.provider, holder.ref] = holder.id
         for index, vm in batch:
             seen[vm.id] += 1
-            twice = f"id: {vm.id!r} is given twice" if seen[vm.id] > 1 else None
+            twice = ("id", f"{vm.id!r} is given twice") if seen[vm.id] > 1 else None
             if fault := twice or _fault(vm, known.get(vm.id), names, holders):
-                plan.faults.append(f"vms.{index}.{fault}")
+                plan.faults.append((index, *fault))
             elif vm.id in known:
                 _plan_update(plan, vm, known[vm.id])
             else:
@@ -142,19 +158,19 @@ def _fault(
     known: Row | None,
     names: dict[str, set[str]],
     holders: dict[tuple[str, str], str],
-) -> str | None:
+) -> tuple[str, str] | None:
     for noun, name in (("provider", vm.provider), ("policy", vm.policy)):
         if name and name not in names[noun]:
-            return f"{noun}: there is no {noun} {name!r}"
+            return noun, f"there is no {noun} {name!r}"
     if not (provider := vm.provider or (known and known.provider)):
-        return "provider: a new VM needs one, here or from --provider"
+        return "provider", "a new VM needs one, here or from --provider"
     if known and known.state in ("recycling", "recycled"):
-        return f"id: {vm.id!r} is {known.state} and an id is never reused, so remove this row"
+        return "id", f"{vm.id!r} is {known.state} and an id is never reused, so remove this row"
     if known and known.provider != provider:
-        return f"provider: {vm.id!r} belongs to {known.provider!r}, which cannot change"
+        return "provider", f"{vm.id!r} belongs to {known.provider!r}, which cannot change"
     ref = vm.ref or (known.ref if known else vm.id)
     if (holder := holders.setdefault((provider, ref), vm.id)) != vm.id:
-        return f"{'ref' if vm.ref else 'id'}: machine {ref!r} already belongs to VM {holder!r}"
+        return "ref" if vm.ref else "id", f"machine {ref!r} already belongs to VM {holder!r}"
     return None
 
 

@@ -67,6 +67,12 @@ async def test_show_opens_with_the_hubs_sentence(cli, fleet, api):
     assert "deleted" in (await cli("task show", id)).ok().lower()
 
 
+async def test_a_token_that_submits_can_see_its_task(cli, monkeypatch):
+    monkeypatch.setenv("EBBTIDE_TOKEN", (await cli("token create ci --scope submit")).ok())
+    id = (await cli("task submit hi --target pool")).ok().strip()
+    assert "queued" in (await cli("task show", id)).ok()
+
+
 async def test_json_has_every_page_and_a_table_says_that_it_has_not(cli):
     batch = "".join(json.dumps({"prompt": str(n)}) + "\n" for n in range(1000))
     assert len((await cli("task submit --target pool --batch -", stdin=batch)).ok().split()) == 1000

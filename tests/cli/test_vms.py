@@ -6,13 +6,14 @@ import pytest
 async def test_registering_again_changes_only_what_is_given(cli, fleet, executor, monkeypatch):
     monkeypatch.setenv("SECRET", executor.secret)
     flags = f"--executor-url {executor.url} --executor-secret env:SECRET --label team=a --owner x"
-    (await cli(f"vm register v --provider cloud --hourly-cost 0.5 {flags}")).ok()
+    (await cli(f"vm register v --provider cloud --ref m --hourly-cost 0.5 {flags}")).ok()
     vm = (await cli("vm register v --owner y --unset hourly-cost --json")).json
     assert (vm["owner"], vm["labels"], vm["hourly_cost"]) == ("y", {"team": "a"}, None)
 
     task = await fleet.submit(vm="v")
     await fleet.settle()
     assert (await fleet.task(task)).state == "dispatched"  # So the secret was kept too.
+    assert (await cli("vm register v --unset ref --json")).json["ref"] == "v"
     assert "give its --provider" in (await cli("vm register w")).error(2)
 
 

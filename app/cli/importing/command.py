@@ -1,6 +1,5 @@
 """Reads the file here, where its rows can be named, and sends it to the hub as one transaction."""
 
-import re
 import sys
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -17,7 +16,6 @@ if TYPE_CHECKING:
     from rich.progress import Progress
 
 _FAULTS_SHOWN = 10
-_HUB_FAULT = re.compile(r"(?:^|; )vms\.(\d+)\.(\w+): ")
 
 
 def import_vms(
@@ -55,7 +53,7 @@ def import_vms(
     with _progress() as bar:
         reading = bar.add_task("Reading", total=None)
         found = read_inventory(table, zone, date_order, lambda r: bar.track(r, task_id=reading))
-        faults, done = found.faults, {}
+        faults, total, done = found.faults, len(found.faults), {}
         if not faults:
             bar.add_task("Checking" if dry_run else "Storing", total=None)
             vms = [{"provider": provider} | vm for vm in found.vms] if provider else found.vms
@@ -63,17 +61,18 @@ def import_vms(
             try:
                 done = client.post("import", body, dry_run=dry_run, timeout=600)
             except Failure as failure:
-                if not (located := _HUB_FAULT.split(failure.detail)[1:]):
+                if not failure.problem.get("faults"):
                     raise
+                total = failure.problem["count"]
                 faults = [
-                    f"{table.where(found.numbers[int(index)], name)}: {client.with_suggestion(why)}"
-                    for index, name, why in zip(*[iter(located)] * 3, strict=True)
+                    f"{table.where(found.numbers[index], name)}: {client.with_suggestion(why)}"
+                    for index, name, why in failure.problem["faults"]
                 ]
 
     if faults:
         for fault in faults[:_FAULTS_SHOWN]:
             complain(f"{file}, {fault}")
-        more = len(faults) - _FAULTS_SHOWN
+        more = total - len(faults[:_FAULTS_SHOWN])
         remark(f"{f'And {more:,} more. ' * (more > 0)}Nothing was imported.")
         raise typer.Exit(Exit.REFUSED)
     for note in found.notes:

@@ -68,6 +68,10 @@ async def test_the_hubs_refusals_name_row_and_column_and_store_nothing(cli, flee
     ]
     bad_id = await cli("vm import - --provider cloud", stdin="id\nfine\nmy vm")
     assert "row 3, column id: 'my vm' is not a valid name" in bad_id.err
+    long_ref = await cli("vm import - --provider cloud", stdin=f"id,ref\nv,{'x' * 501}")
+    assert "row 2, column ref: " in long_ref.err
+    many = await cli("vm import -", stdin="id\n" + "\n".join(map(str, range(25))))
+    assert many.err.endswith("And 15 more. Nothing was imported.\n")
     assert [vm["id"] for vm in (await cli("vm list --json")).json] == ["gone", "taken"]
 
 
