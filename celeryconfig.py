@@ -27,6 +27,8 @@ event_exchange = "ebbtide.events"
 
 broker_connection_retry_on_startup = True
 broker_connection_max_retries = None
+# No pass is acknowledged late, so this cancels none. Left unset, it is warned about at each outage.
+worker_cancel_long_running_tasks_on_connection_loss = True
 if "flower" in sys.argv:  # Each time that it gives up, Flower waits twice as long, without limit.
     broker_connection_timeout = None
 

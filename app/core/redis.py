@@ -12,6 +12,8 @@ import redis.asyncio
 from app.core.redis_url import RedisUrl, parse
 
 _TIMEOUTS: dict[str, Any] = {"socket_timeout": 1.5, "socket_connect_timeout": 1}
+# Celery starts from the first sentinel for each of its many pools, so a dead one must cost little.
+_SENTINEL_TIMEOUTS: dict[str, Any] = dict.fromkeys(_TIMEOUTS, 0.3)
 _REST_SECONDS = 2
 
 
@@ -76,8 +78,8 @@ def broker_settings(url: str) -> dict[str, Any]:
     where = parse(url)
     broker = _url(where)
     transport: dict[str, Any] = {
-        "socket_timeout": 3,
-        "socket_connect_timeout": 3,
+        "socket_timeout": 2,  # Longer than the second for which a worker's read blocks.
+        "socket_connect_timeout": 2,
         "socket_keepalive": True,
         "health_check_interval": 2,
         "interval_start": 1,
@@ -107,4 +109,4 @@ def _options(where: RedisUrl) -> dict[str, Any]:
 
 
 def _sentinel_options(where: RedisUrl) -> dict[str, Any]:
-    return _TIMEOUTS | where.sentinel_login | where.tls | {"ssl": bool(where.tls)}
+    return _SENTINEL_TIMEOUTS | where.sentinel_login | where.tls | {"ssl": bool(where.tls)}
