@@ -1,0 +1,75 @@
+"""After the storm, each store goes away once more, alone, so that its recovery can be timed."""
+
+import asyncio
+import time
+
+from tests.chaos import faults
+from tests.chaos.stack import HOSTS
+from tests.chaos.task_load import new_task, submit
+from tests.chaos.vm_load import Vm
+
+PROBE_POLICY = {"sleep_after": "off", "warn_before": [], "recycle_after": "4s"}
+_PATIENCE = 45
+
+DRILLS = {
+    "PostgreSQL crashed": faults.postgres_crashed,
+    "Redis flushed": faults.redis_flushed,
+    "Redis restarted": faults.redis_restarted,
+    "Redis restored": faults.redis_restored,
+}
+
+
+async def run_drills(run):
+    await Vm(run, "witness").register("probe", "forever", provider="steady")
+    for name, outage in DRILLS.items():
+        await _drill(run, name, outage)
+
+
+async def _drill(run, name, outage):
+    history, slug = run.history, name.replace(" ", "-")
+    vm = Vm(run, slug) if name.startswith("Redis") else None
+    if vm:
+        await vm.register("probe", "probe", provider="steady")
+        await asyncio.sleep(0.5)  # Its deadline reaches Redis.
+
+    async with outage(run.stack):
+        if outage is not faults.redis_flushed:
+            await asyncio.gather(
+                asyncio.sleep(run.size.outage), *(_knock(run, name, host) for host in HOSTS)
+            )
+    drill = history.add("drill", name, vm=vm and vm.id, flowing_at=None)
+
+    # A task from SQL wakes nobody, so its delivery takes a beat as well as a worker.
+    async def through(host):
+        task = new_task(f"after-{slug}-{host}", target="probe")
+        if host:
+            await run.client.insist("POST", "tasks", task, host=host)
+        (id,) = await submit(run, "alone" if host else "function", [task])
+        return id
+
+    ids = await asyncio.gather(*map(through, (*HOSTS, None)))
+    if await _eventually(lambda: all(history.first(id, "delivery") for id in ids)):
+        drill.flowing_at = time.time()
+    if vm:
+        await _eventually(lambda: history.first(vm.id, "delete"))
+
+
+async def _knock(run, name, host):
+    calls = {
+        "tasks": new_task(f"during-{name}-{host}", target="probe"),
+        "vms/witness/activity": None,
+    }
+    for path, body in calls.items():
+        told = await run.client.call("POST", path, body, host=host)
+        run.history.add("knock", name, host=host, path=path, sent=told.sent, status=told.status)
+        if told.ok and body:
+            facts = {"prompt": body["prompt"], "style": "instant", "way": "alone"}
+            run.history.add("accepted", told.body["id"], sent=told.sent, **facts)
+
+
+async def _eventually(condition):
+    for _ in range(_PATIENCE * 20):
+        if condition():
+            return True
+        await asyncio.sleep(0.05)
+    return False

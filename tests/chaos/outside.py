@@ -1,0 +1,165 @@
+"""The provider, the executors and the channel. Each records what it sees, and can misbehave."""
+
+import asyncio
+import random
+import time
+from collections import defaultdict
+from datetime import datetime
+
+import aiohttp
+import orjson
+from aiohttp import web
+
+from app.local.ports import HOST
+from tests.chaos.stack import REMOTE_TIMEOUT
+from tests.support.fake_provider import FakeProvider
+from tests.support.receiver import Receiver
+
+
+class Moody:
+    """While a mood is on, about half of all calls meet it."""
+
+    def __init__(self, run):
+        super().__init__()
+        self.run, self.history = run, run.history
+        self.moods = []
+
+    async def respond(self, entry, work, lie):
+        entry.mood = random.choice(self.moods) if self.moods and random.random() < 0.5 else None
+        match entry.mood:
+            case None:
+                return await work()
+            case "lies":
+                return lie()
+            case "works, then times out":
+                await work()
+        if entry.mood != "fails":
+            await asyncio.sleep(REMOTE_TIMEOUT + 0.5)
+        return web.Response(status=500)
+
+
+class Provider(Moody, FakeProvider):
+    def __init__(self, run):
+        super().__init__(run)
+        self.undeletable = set()
+
+    def handler(self, operation):
+        async def handle(request):
+            ref = await self.ref_of(request)
+
+            async def work():
+                if operation == "delete" and ref in self.undeletable:
+                    return web.Response(status=500, text="the disk is still attached")
+                return self.work(operation, ref, request)
+
+            def lie():
+                if operation == "list":
+                    return web.json_response({"vms": []})
+                return web.Response(status=random.choice((200, 404)))
+
+            entry = self.history.add(operation, request.match_info.get("ref", "provider"))
+            return await self.respond(entry, work, lie)
+
+        return handle
+
+
+class Channel(Moody, Receiver):
+    def __init__(self, run):
+        super().__init__(run)
+        self.warnings = defaultdict(asyncio.Queue)
+        """For each VM, the times that its owner was told."""
+
+    async def _handle(self, request):
+        event = orjson.loads(await request.read())
+        data = event["data"]
+        if "task" in data:
+            entry = self.history.add("ended", data["task"], state=data["state"], by="channel")
+        else:
+            stated_at = datetime.fromisoformat(data["recycle_at"]).timestamp()
+            entry = self.history.add("warning", data["vm"], stated_at=stated_at, taken=False)
+
+        async def work():
+            if entry.kind == "warning":
+                entry.taken = True
+                self.warnings[entry.subject].put_nowait(entry.stated_at)
+            return web.Response()
+
+        return await self.respond(entry, work, lie=None)
+
+
+class Executor(Moody, Receiver):
+    """Runs a task in the `style` that it names, or relays it to the real edge in its path."""
+
+    async def _handle(self, request):
+        raw = await request.read()
+        delivery = orjson.loads(raw)
+        host = request.match_info["tail"]
+        entry = self.history.add(
+            "delivery",
+            delivery["hub_task_id"],
+            prompt=delivery["prompt"],
+            params=delivery["model_params"],
+            claim=int(request.headers["webhook-timestamp"]),  # The second of its claim.
+            edge=host or None,
+            offered=None,
+        )
+
+        async def work():
+            if host:
+                return await self._relay(host, request.headers, raw)
+            return await self._execute(entry, delivery)
+
+        return await self.respond(entry, work, lie=web.Response)
+
+    async def _execute(self, entry, delivery):
+        again = self.history.first(entry.subject, "delivery") is not entry
+        match delivery["model_params"]["style"]:
+            case "rejected":
+                return web.Response(status=400, text="not this one")
+            case "silent":
+                return web.Response()
+            case "busy" if not again:
+                return web.Response(status=429, headers={"retry-after": "1"})
+            case "callback":
+                return self._call_back(delivery, after=random.uniform(0, 1))
+            case "slow" if again:  # Still live when a worker that lost its lease comes back.
+                return self._call_back(delivery, after=3)
+            case "slow":
+                await asyncio.sleep(random.uniform(0.1, 0.8))
+        entry.offered, entry.answered_at = f"answer to claim {entry.claim}", time.time()
+        return web.json_response({"state": "succeeded", "result": entry.offered})
+
+    def _call_back(self, delivery, after):
+        async def report():
+            await asyncio.sleep(after)
+            verb, state, body = random.choice(
+                [("complete", "succeeded", {"result": "called back"})] * 4
+                + [("fail", "failed", {"reason": "it did not work"})]
+            )
+            id, token = delivery["hub_task_id"], delivery["callback"]["token"]
+            told = await self.run.client.insist("POST", f"tasks/{id}/{verb}", body, token=token)
+            if told.ok or told.status == 410:
+                self.history.add("ended", id, state=told.body["state"], by=verb, asked=state)
+
+        self.run.spawn(report())
+        return web.json_response({"state": "running"})
+
+    async def _relay(self, host, headers, raw):
+        async def forward(after=0):
+            await asyncio.sleep(after)
+            try:
+                async with self.run.client.session.post(
+                    f"http://{HOST}:{self.run.stack.edge_ports[host]}/",
+                    data=raw,
+                    headers={k: v for k, v in headers.items() if k.lower().startswith("webhook-")},
+                    timeout=aiohttp.ClientTimeout(10),
+                ) as answer:
+                    response = web.Response(status=answer.status, body=await answer.read())
+            except (aiohttp.ClientError, TimeoutError):
+                return web.Response(status=502)
+            self.history.add("at edge", headers["webhook-id"], status=response.status)
+            return response
+
+        if random.random() < 0.25:  # A proxy that retries on its own.
+            self.run.spawn(forward(after=random.choice((0, 0.3, 2))))
+        return await forward()

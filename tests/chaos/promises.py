@@ -1,0 +1,265 @@
+"""Holds a history against each promise.
+
+A check yields one `(subject, complaint)` for each case that put the promise to the test, with no
+complaint if it held. Where a call's moment is uncertain, the hub gets the benefit of the doubt.
+"""
+
+from collections import defaultdict
+
+from app.core.durations import parse_duration
+from tests.chaos.stack import REMOTE_TIMEOUT
+from tests.chaos.task_load import AGENT
+from tests.chaos.vm_load import RECYCLE_AFTER, SLEEP_AFTER
+
+RECOVERY_SECONDS = 10
+REDIS_DELAY_SECONDS = 15  # Recovery, and then one tick of the sweep.
+
+_TERMINAL = ("succeeded", "failed", "cancelled", "expired")
+_ENDINGS = {f"task.{state}" for state in _TERMINAL}
+
+CHECKS = []
+
+
+def check(promise, cases):
+    return lambda function: CHECKS.append((promise, cases, function)) or function
+
+
+def unless(held, complaint):
+    return None if held else complaint
+
+
+def _acknowledged(h, vm, *kinds):
+    return [call for call in h.of(vm, *kinds) if 200 <= call.status < 300]
+
+
+def _idle_recycles(h):
+    return [vm for vm in h.all("vm") if vm.method == "idle"]
+
+
+def _recycle_after(h, vm, moment):
+    """An edit and a claim exclude each other, so the audit log has their order."""
+    edits = h.of(h.first(vm, "registered").policy, "audit")
+    values = [e.changed.get("recycle_after") for e in edits if e.at <= moment]
+    return parse_duration([*filter(None, values)][-1]).total_seconds()
+
+
+@check("P1", "accepted tasks ended, delivered or with a true reason")
+def tasks_end(h):
+    for accepted in h.all("accepted"):
+        yield accepted.subject, _fault_in_ending(h, accepted, h.first(accepted.subject, "task"))
+
+
+def _fault_in_ending(h, accepted, task):
+    if task is None:
+        return "it was accepted, and does not exist"
+    if task.state not in _TERMINAL:
+        return f"it is still {task.state}"
+    if task.state != "succeeded" and not task.reason:
+        return f"it is {task.state} with no reason"
+    deliveries = h.of(task.subject, "delivery")
+    params = AGENT | {"style": accepted.style}
+    if any((d.prompt, d.params) != (accepted.prompt, params) for d in deliveries):
+        return "it was delivered with the wrong prompt or parameters"
+    excused = {
+        "cancelled": h.first(task.subject, "cancel") or task.reason == "vm_recycled",
+        "expired": accepted.style == "expiring",
+    }
+    return unless(excused.get(task.state, deliveries), f"nothing explains why it is {task.state}")
+
+
+@check("P2", "tasks delivered more than once kept one id")
+def ids_are_stable(h):
+    ids = defaultdict(list)
+    for delivery in h.all("delivery"):
+        ids[delivery.prompt].append(delivery.subject)
+    for accepted in h.all("accepted"):
+        others = set(ids[accepted.prompt]) - {accepted.subject}
+        if others or len(ids[accepted.prompt]) > 1:
+            yield accepted.subject, unless(not others, f"it was also delivered as {others}")
+
+
+@check("P2", "runs that an edge was sent again, or lost in a restart, started once")
+def edges_run_once(h):
+    for id in {run.subject for run in h.all("run")}:
+        starts, task = len(h.of(id, "run")), h.first(id, "task")
+        if starts > 1 or len(h.of(id, "at edge")) > 1 or (task and task.reason == "interrupted"):
+            yield id, unless(starts == 1, f"its command started {starts} times")
+
+
+@check("P3", "endings that someone was told of still stood at the end")
+def endings_stand(h):
+    for task in h.all("task"):
+        told = h.of(task.subject, "ended")
+        logged = [event.type for event in h.of(task.subject, "audit") if event.type in _ENDINGS]
+        if len(logged) > 1:
+            yield task.subject, f"it ended more than once: {logged}"
+        elif told:
+            same = all(
+                (t.state, getattr(t, "result", task.result)) == (task.state, task.result)
+                for t in told
+            )
+            yield task.subject, unless(same, f"it is {task.state}, not as it was reported")
+
+
+@check("P3", "results given to a worker whose lease was taken over were dropped")
+def stale_results_are_dropped(h):
+    # Deliveries can arrive out of order. Their timestamps give the order of their claims.
+    for d in h.all("delivery"):
+        if d.offered and d.mood is None and d.answered_at - d.at < REMOTE_TIMEOUT:
+            task = h.first(d.subject, "task")
+            if task and any(other.claim > d.claim for other in h.of(d.subject, "delivery")):
+                yield d.subject, unless(task.result != d.offered, f"it recorded the {d.offered}")
+
+
+@check("P4", "acknowledged activity put off an idle recycle in full")
+def activity_protects(h):
+    for vm in _idle_recycles(h):
+        for activity in _acknowledged(h, vm.subject, "activity"):
+            idle, owed = vm.claimed_at - activity.sent, _recycle_after(h, vm.subject, vm.claimed_at)
+            complaint = f"claimed {idle:.3f} s after activity, with recycle_after {owed} s"
+            yield vm.subject, unless(idle >= owed, complaint)
+
+
+@check("P4", "activity that raced the claim either won or was told the truth")
+def races_have_one_winner(h):
+    for call in h.all("activity"):
+        claimed_at = h.first(call.subject, "vm").claimed_at if call.status else None
+        if call.status == 410:
+            gone = claimed_at and claimed_at <= call.at
+            yield call.subject, unless(gone, "it was called gone while it was live")
+        elif call.status == 204 and hasattr(call, "racing"):
+            vm = h.first(call.subject, "vm")
+            lost = vm.method == "idle" and claimed_at < call.at
+            yield call.subject, unless(not lost, "activity was acknowledged after the claim")
+
+
+@check("P5", "VMs that were kept awake slept no sooner for it")
+def keep_awake_postpones_sleep(h):
+    # Only a first sleep is judged: an order, once given, may reach the provider at any time.
+    for vm in h.all("registered"):
+        earliest, postponed = vm.sent + SLEEP_AFTER, False
+        for signal in _acknowledged(h, vm.subject, "keep-awake", "activity"):
+            if signal.at < earliest < signal.sent + SLEEP_AFTER:
+                earliest = signal.sent + SLEEP_AFTER
+                postponed |= signal.kind == "keep-awake"
+        slept = h.first(vm.subject, "sleep")
+        if slept and slept.at < earliest:
+            yield vm.subject, f"it was put to sleep before {h.clock(earliest)}"
+        elif postponed:
+            yield vm.subject, None
+
+
+@check("P5", "VMs that were kept awake without end were recycled all the same")
+def keep_awake_does_nothing_else(h):
+    for tab in h.all("registered"):
+        if tab.story == "forgotten_tab" and _acknowledged(h, tab.subject, "keep-awake"):
+            vm = h.first(tab.subject, "vm")
+            yield tab.subject, unless(vm and vm.claimed_at, "keep-awake is still keeping it")
+
+
+@check("P6", "recycles with a failed delete made at most five")
+def deletes_are_capped(h):
+    for vm in h.all("vm"):
+        if (deletes := len(h.of(vm.subject, "delete"))) > 1 or vm.state == "recycling":
+            stuck = unless(vm.state == "recycled", "its recycle never finished")
+            yield vm.subject, unless(deletes <= 5, f"it got {deletes} deletes") or stuck
+
+
+@check("P6", "recycled VMs that still exist are shown as leaked")
+def leaks_are_visible(h):
+    for vm in h.all("vm"):
+        if vm.state == "recycled" and h.first(vm.subject, "machine"):
+            yield vm.subject, unless(vm.leaked, "it is still at the provider, and not leaked")
+
+
+@check("P7", "VMs that were live when Redis lost its data were recycled")
+def no_deadline_is_lost(h):
+    losses = [fault.at for fault in h.of("redis", "fault")]
+    losses += [drill.at for drill in h.all("drill") if drill.vm]
+    for registered in h.all("registered"):
+        if registered.subject == "witness":
+            continue
+        vm = h.first(registered.subject, "vm")
+        if not (vm and vm.claimed_at):
+            yield registered.subject, "it was never recycled"
+        elif any(registered.at < loss < vm.claimed_at for loss in losses):
+            yield vm.subject, None
+
+
+@check("P7", f"Redis drills delayed a recycle by under {REDIS_DELAY_SECONDS} s")
+def redis_costs_seconds(h):
+    for drill in h.all("drill"):
+        if drill.vm:
+            registered, deleted = h.first(drill.vm, "registered"), h.first(drill.vm, "delete")
+            due = max(drill.at, registered.at + _recycle_after(h, drill.vm, drill.at))
+            prompt = deleted and deleted.at - due < REDIS_DELAY_SECONDS
+            yield drill.vm, unless(prompt, f"it could have been deleted from {h.clock(due)}")
+
+
+@check("P8", "idle recycles came after a warning, and after every time stated")
+def warnings_hold(h):
+    for vm in _idle_recycles(h):
+        if h.first(vm.subject, "registered").policy == "probe":  # It asks for no warning.
+            continue
+        warnings = h.of(vm.subject, "warning")
+        active_at = max((a.sent for a in _acknowledged(h, vm.subject, "activity")), default=0)
+        if not any(w.taken and active_at < w.at < vm.claimed_at for w in warnings):
+            yield vm.subject, "no warning had been taken since its last activity"
+        else:
+            stated_at = max(warning.stated_at for warning in warnings)
+            yield vm.subject, unless(vm.claimed_at >= stated_at, "claimed before the time stated")
+
+
+@check("P8", "VMs whose agent fell silent were left alone")
+def missing_evidence_protects(h):
+    for report in h.all("report"):
+        due = h.first(report.subject, "registered").sent + min(RECYCLE_AFTER)
+        if report.status == 204 and report.at + report.stands < due:
+            vm, removed = h.first(report.subject, "vm"), h.first(report.subject, "agent removed")
+            early = vm.method == "idle" and not (removed and removed.at < vm.claimed_at)
+            yield vm.subject, unless(not early, "it was recycled while its agent was silent")
+
+
+@check("P8", "holds were respected")
+def holds_protect(h):
+    for hold in h.all("hold"):
+        if hold.status == 200:
+            vm = h.first(hold.subject, "vm")
+            early = vm.method == "idle" and vm.claimed_at < hold.sent + hold.lasts
+            yield vm.subject, unless(not early, "it was recycled while it was held")
+
+
+@check("P8", "unclaimed machines that the hub had listed were not touched")
+def strangers_are_safe(h):
+    for machine in h.all("unclaimed"):
+        touched = h.first(machine.subject, "delete", "sleep")
+        if touched or h.first(machine.subject, "stray"):
+            yield machine.subject, touched and f"it got a {touched.kind}"
+    for delete in h.all("delete"):
+        vm = h.first(delete.subject, "vm")
+        if vm and not (vm.claimed_at and vm.claimed_at <= delete.at):
+            yield vm.subject, "it got a delete before any claim"
+
+
+@check("Recovery", "calls got 503 without PostgreSQL, and 2xx without Redis")
+def outages_are_answered(h):
+    for knock in h.all("knock"):
+        wanted = (503,) if knock.subject.startswith("PostgreSQL") else (201, 204)
+        yield knock.subject, unless(knock.status in wanted, f"{knock.path} got {knock.status}")
+
+
+@check("Recovery", f"drills had work flowing within {RECOVERY_SECONDS} s of the store's return")
+def work_flows_again(h):
+    for drill in h.all("drill"):
+        prompt = drill.flowing_at and drill.flowing_at - drill.at < RECOVERY_SECONDS
+        yield drill.subject, unless(prompt, "work was slow to flow again")
+
+
+@check("Recovery", "processes never gave up, ignored SIGTERM or answered 500")
+def processes_survive(h):
+    for process in h.all("process"):
+        mishap = h.first(process.subject, "exited", "hung")
+        yield process.subject, mishap and f"it {mishap.kind} at {h.clock(mishap.at)}"
+    for call in h.all("unanswered"):
+        if call.status == 500:
+            yield call.subject, f"{call.call} got 500 at {h.clock(call.at)}; see its log"

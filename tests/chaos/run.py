@@ -1,0 +1,172 @@
+"""One round: the workload under a storm of faults, the drills, and quiet until all has ended."""
+
+import asyncio
+import random
+import time
+from contextlib import AsyncExitStack
+from typing import NamedTuple
+
+import aiohttp
+
+from tests.chaos import drills, faults, stack, task_load, vm_load
+from tests.chaos.client import Client
+from tests.chaos.history import History
+from tests.chaos.outside import Channel, Executor, Provider
+
+_CROWD = 60
+_STUCK_AFTER = 70  # Longer than any wait that the hub sets itself.
+
+_UNFINISHED = """
+SELECT (SELECT count(*) FROM ebbtide.tasks WHERE ended_at IS NULL) AS tasks,
+    (SELECT count(*) FROM ebbtide.vms WHERE NOT is_recycled AND id <> 'witness') AS vms,
+    (SELECT count(*) FROM ebbtide.vms
+     WHERE is_recycled AND NOT leaked AND id = ANY(%s)) AS unseen_leaks
+"""
+_FINAL = {
+    "task": "SELECT id::text AS subject, prompt, state, reason, result FROM ebbtide.tasks",
+    "vm": """
+        SELECT id AS subject, state, decision, brake, leaked, method, attempts,
+            date_part('epoch', claimed_at) AS claimed_at
+        FROM ebbtide.vms LEFT JOIN ebbtide.recycles ON vm = id WHERE id <> 'witness'""",
+    "audit": """
+        SELECT coalesce(task::text, vm, data->>'name', '') AS subject, type,
+            date_part('epoch', at) AS at, data->'changed' AS changed
+        FROM ebbtide.events ORDER BY id""",
+    "stray": "SELECT ref AS subject FROM ebbtide.strays",
+}
+
+
+class Size(NamedTuple):
+    faults: int
+    tasks: int
+    vms: int
+    seconds: float
+    """Of the storm."""
+    outage: float
+    """How long a store stays away in a drill."""
+
+
+class Run:
+    def __init__(self, seed, size):
+        self.seed, self.size = seed, size
+        self.history = History()
+        self.executor, self.channel = Executor(self), Channel(self)
+        self.providers = {"cloud": Provider(self), "steady": Provider(self)}
+        self._spawned = set()
+        self._stormed = 0
+
+    def random(self, purpose):
+        return random.Random(f"{self.seed}/{purpose}")
+
+    async def reach(self, share):
+        """Waits until this share of the storm has passed."""
+        while (ahead := share * self.size.seconds - self._stormed) > 0:
+            await asyncio.sleep(max(ahead, 0.02))
+
+    async def _keep_pace(self):
+        """The storm slows while clients queue up, so a small machine takes longer and no more."""
+        while self._stormed < self.size.seconds:
+            before = time.monotonic()
+            await asyncio.sleep(0.02)
+            pace = 1 if self.client.waiting < _CROWD else 0.05
+            self._stormed += (time.monotonic() - before) * pace
+
+    def spawn(self, work):
+        """An error in it ends the run."""
+        if self._spawned is None:
+            work.close()
+            return
+        self._spawned.add(task := self._group.create_task(work))
+        task.add_done_callback(self._spawned.discard)
+
+    def note_if_exited(self, name):
+        if not (process := self.stack.processes[name]).running:
+            self.history.add("exited", name, why=process.last_words())
+
+    async def play(self, build, folder, extra_faults=(), with_drills=True):
+        async with AsyncExitStack() as cleanup:
+            enter = cleanup.enter_async_context
+            session = await enter(aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)))
+            for server in (self.executor, self.channel, *self.providers.values()):
+                await enter(server)
+            self.stack = await enter(stack.running(build, folder))
+            self.client = Client(self.stack, session, self.history)
+            cleanup.push_async_callback(self.client.close)
+            await self._configure()
+
+            async with asyncio.TaskGroup() as self._group:
+                self.spawn(self._narrate())
+                await asyncio.gather(
+                    self._keep_pace(),
+                    task_load.run_tasks(self),
+                    vm_load.run_vms(self),
+                    faults.storm(self, extra_faults),
+                )
+                if with_drills:
+                    self._say("the storm is over; drilling")
+                    await drills.run_drills(self)
+                self._say("waiting for everything to end")
+                await self._converge()
+                stragglers, self._spawned = self._spawned, None
+                for task in stragglers:
+                    task.cancel()
+            await self._record_the_end()
+        return self.history
+
+    async def _configure(self):
+        put, secret = self.client.put, self.stack.secret
+        for name in vm_load.POLICIES:
+            await put(f"policies/{name}", **vm_load.policy())
+        await put("policies/sleepless", **vm_load.policy(sleep_after="off"))
+        await put("policies/probe", **drills.PROBE_POLICY)
+        await put("policies/forever", sleep_after="off", warn_before=["1s"], recycle_after="off")
+        await put("agents/coder", model_params=task_load.AGENT)
+        for name, provider in self.providers.items():
+            await put(f"providers/{name}", kind="http", url=provider.url, mode="enforce")
+        for name, path in {"pool": "", "probe": "", "edge-a": "a", "edge-b": "b"}.items():
+            await put(f"targets/{name}", url=self.executor.url + path, secret=secret)
+        events = ["vm.recycle_warning", "task.cancelled", "task.expired"]
+        await put(
+            "channels/hook", kind="webhook", url=self.channel.url, secret=secret, events=events
+        )
+
+    async def _unfinished(self):
+        told = await self.client.sql(_UNFINISHED, [*self.providers["cloud"].machines])
+        return told.body[0] if told.ok else {}
+
+    async def _converge(self):
+        """Until nothing is left, or the hub has stopped getting anywhere."""
+        least, since = float("inf"), time.monotonic()
+        while time.monotonic() - since < _STUCK_AFTER:
+            left = sum((await self._unfinished()).values()) + len(self._spawned) - 1
+            if left <= 0:
+                return
+            if left < least:
+                least, since = left, time.monotonic()
+            await asyncio.sleep(0.5)
+
+    async def _record_the_end(self):
+        for kind, query in _FINAL.items():
+            for row in (await self.client.sql(query)).body:
+                self.history.add(kind, row.pop("subject"), **row)
+        for provider in self.providers.values():
+            for ref in provider.machines:
+                self.history.add("machine", ref)
+        ids = {task.prompt.split()[0]: task.subject for task in self.history.all("task")}
+        for name in self.stack.runs.read_text().split():
+            self.history.add("run", ids.get(name, name))
+        for name in self.stack.processes:
+            self.note_if_exited(name)
+            self.history.add("process", name)
+
+    async def _narrate(self):
+        while True:
+            await asyncio.sleep(30)
+            faults, tasks, vms = (self.history.all(k) for k in ("fault", "accepted", "registered"))
+            self._say(
+                f"{len(faults):,} faults, {len(tasks):,} tasks, {len(vms):,} VMs; "
+                f"unfinished: {await self._unfinished() or 'PostgreSQL is down'}"
+            )
+
+    def _say(self, news):
+        print(f"{time.time() - self.history.began:5.0f} s  {news}", flush=True)
