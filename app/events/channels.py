@@ -63,6 +63,9 @@ class Channel(Model):
     def types(self) -> list[str]:
         return sorted({type for p in self.events for type in fnmatch.filter(PUBLIC_EVENTS, p)})
 
+    async def check(self) -> None:
+        """Refuses a new channel on grounds that take too long to find in the event loop."""
+
     @abstractmethod
     async def send(self, hub: Hub, notification: Notification, now: datetime) -> None: ...
 
@@ -92,12 +95,9 @@ class Apprise(Channel):
         (WARNING, "vm.wake_failed", "vm.unavailable", "vm.recycled", "vm.leaked"), min_length=1
     )
 
-    @field_validator("url")
-    @classmethod
-    def _understood(cls, url: str) -> str:
-        if _service(url) is None:
-            raise ValueError("Apprise cannot read this URL; write it like mailtos://user:pw@host")
-        return url
+    async def check(self) -> None:
+        if await asyncio.to_thread(_service, self.url) is None:
+            raise Invalid("url: Apprise cannot read it; write it like mailtos://user:pw@host")
 
     async def send(self, hub: Hub, notification: Notification, now: datetime) -> None:
         url = self._addressed(notification.data.get("owner")) if self.to else self.url

@@ -12,7 +12,7 @@ from app.core.fields import Model, check_name
 from app.core.hub import Hub
 from app.core.passes import Pass
 from app.core.resources import Resource
-from app.events.channels import ChannelError, Notification
+from app.events.channels import Channel, ChannelError, Notification
 from app.events.log import Event, emit
 from app.lifecycle import brakes
 from app.lifecycle.rules import channels, policies, providers
@@ -59,11 +59,13 @@ async def apply(
         for key, kind in KINDS.items()
         for name in sorted(wanted.get(key, ()))  # The order in which everyone locks them.
     ]
-    # Counted before the lock is taken: on a large fleet it takes a while, and it is only a guard.
+    # These guards can take a while, so they come before the lock.
     made_due = 0
     for _, name, spec in specs:
         if isinstance(spec, Policy):
             made_due += await policies.made_due(hub.db, name, spec)
+        elif isinstance(spec, Channel):
+            await spec.check()
     if made_due > MOST_MADE_DUE and not (confirm or dry_run):
         raise Conflict(
             f"this would make {made_due} VMs due for recycling at once; "
