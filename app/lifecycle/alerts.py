@@ -97,7 +97,8 @@ def about_breaker(breaker: Row, now: datetime) -> Alert:
     who = f"The executor of VM {name}" if noun == "vm" else f"{noun.title()} {name}"
     since = roughly(now - breaker.failing_since)
     message = f"{who} has been failing for {since}: {breaker.last_error}."
-    fix = "Mend it, or PUT it again with the right URL. Ebbtide keeps trying."
+    command = f"vm register {name}" if noun == "vm" else f"{noun} put {name}"
+    fix = f"Mend it, or correct its settings with `ebbtide {command}`. Ebbtide keeps trying."
     return _alert(f"{noun}_failing", "problem", message, fix, name)
 
 
