@@ -11,7 +11,8 @@ from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from app.api.auth import NO_TOKEN
+from app.access.tokens import identify
+from app.api.auth import NO_TOKEN, hub_of
 from app.api.problems import DOCUMENTED, problem
 from app.core.errors import Invalid
 
@@ -56,19 +57,26 @@ class _StrictRequest(Request):
 class _StrictRoute(APIRoute):
     def get_route_handler(self) -> Callable[[Request], Any]:
         handle: Callable[[Request], Awaitable[Response]] = super().get_route_handler()
-
-        known = {field.alias for field in get_flat_params(self.dependant)} - {
-            *self.param_convertors
-        }
+        known = {field.alias for field in get_flat_params(self.dependant)}
+        known -= self.param_convertors.keys()
 
         async def strictly(request: Request) -> Response:
             # Were it ignored, a mistyped `dry_run` would do the real thing.
             if self.path.startswith("/v1/") and (unknown := request.query_params.keys() - known):
                 takes = ", ".join(sorted(known)) or "none"
                 raise Invalid(f"{min(unknown)[:60]}: unknown query parameter; this takes {takes}")
+            if self.path.startswith("/v1/") and _is_large(request):
+                # FastAPI reads a body before it checks a token. Strangers get no such room.
+                token = request.headers["authorization"].partition(" ")[2].strip()
+                await identify(await hub_of(request), token, request.path_params.get("task"))
             return await handle(_StrictRequest(request.scope, request.receive))
 
         return strictly
+
+
+def _is_large(request: Request) -> bool:
+    length = int(request.headers.get("content-length", 0))
+    return length > MAX_FORM_BYTES or "transfer-encoding" in request.headers
 
 
 def json_router(tag: str, prefix: str = "/v1") -> APIRouter:

@@ -26,6 +26,8 @@ _TRANSACTION_SETTINGS = """
 SET LOCAL idle_in_transaction_session_timeout = '15s'; SET LOCAL lock_timeout = '5s';
 SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL jit = off
 """
+# Under most callers' timeouts, so that overload is refused and not spent on callers who have left.
+_LONGEST_QUEUE_SECONDS = 4
 _REFUSALS = {f"EB{kind.status}": kind for kind in Refusal.__subclasses__()}
 _text = lru_cache(maxsize=512)(sa.text)
 
@@ -112,7 +114,7 @@ class Database(Queries):
             isolation_level="READ COMMITTED",
             pool_size=connections,
             max_overflow=0,
-            pool_timeout=10,
+            pool_timeout=_LONGEST_QUEUE_SECONDS,
             hide_parameters=True,
             use_native_hstore=False,
         )

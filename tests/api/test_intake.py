@@ -1,0 +1,13 @@
+import asyncio
+from urllib.parse import urlsplit
+
+
+async def test_a_large_body_is_not_read_for_a_wrong_token(api):
+    reader, writer = await asyncio.open_connection("127.0.0.1", urlsplit(api.url).port)
+    writer.write(
+        b"POST /v1/signals HTTP/1.1\r\nhost: x\r\nauthorization: Bearer wrong\r\n"
+        b"content-length: 30000000\r\n\r\n"
+    )
+
+    assert b" 401 " in await asyncio.wait_for(reader.readline(), 30)
+    writer.close()
