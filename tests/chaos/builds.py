@@ -42,18 +42,12 @@ BREAKAGES = [
         "P3",
         "a worker records results whether or not its lease was taken over",
         [("app/tasks/dispatch.py", " if item.task in ours]", "]")],
-        ("SIGSTOP a worker",) * 3,
+        ("SIGSTOP a worker", *["stall connections"] * 4),
     ),
     Breakage(
         "P4",
-        "debounced activity is not covered by what was committed",
-        [
-            (
-                "migrations/sql/0001_signals.sql",
-                "activity THEN moment + f.debounce",
-                "activity THEN moment",
-            )
-        ],
+        "a debounce key outlives the activity that was committed",
+        [("app/vms/debounce.py", "asked_at + window", "asked_at + 30 * window")],
     ),
     Breakage(
         "P5",

@@ -16,6 +16,7 @@ from tests.chaos.stack import HOSTS, TOKEN
 
 _PATIENCE = 5
 _TRIES = 100
+_AT_ONCE = 16  # For each API. With no limit, retries would bury one that is short of CPU.
 
 
 @dataclass(slots=True)
@@ -39,12 +40,18 @@ class Client:
         self.stack, self.session, self.history = stack, session, history
         self.waiting = 0
         """Calls that will be repeated until they are answered."""
+        self._places = {host: asyncio.Semaphore(_AT_ONCE) for host in HOSTS}
         self._connection = None
         self._turn = asyncio.Lock()
 
     async def call(self, method, path, body=None, *, host=None, token=TOKEN):
-        told, host = Told(time.time()), host or random.choice(HOSTS)
-        port = self.stack.api_ports[host]
+        free = [name for name in HOSTS if not self._places[name].locked()]
+        host = host or random.choice(free or HOSTS)
+        async with self._places[host]:
+            return await self._call(host, method, path, body, token)
+
+    async def _call(self, host, method, path, body, token):
+        told, port = Told(time.time()), self.stack.api_ports[host]
         try:
             async with self.session.request(
                 method,

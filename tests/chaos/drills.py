@@ -8,7 +8,6 @@ from tests.chaos.stack import HOSTS
 from tests.chaos.task_load import new_task, submit
 from tests.chaos.vm_load import Vm
 
-PROBE_POLICY = {"sleep_after": "off", "warn_before": [], "recycle_after": "4s"}
 _PATIENCE = 45
 
 DRILLS = {
@@ -29,7 +28,7 @@ async def _drill(run, name, outage):
     history, slug = run.history, name.replace(" ", "-")
     vm = Vm(run, slug) if name.startswith("Redis") else None
     if vm:
-        await vm.register("probe", "probe", provider="steady")
+        await vm.register("probe", "unwarned", provider="steady")
         await asyncio.sleep(0.5)  # Its deadline reaches Redis.
 
     async with outage(run.stack):

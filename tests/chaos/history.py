@@ -39,14 +39,14 @@ class History:
         return f"{moment - self.began:.3f}s"
 
     def story(self, subject, most=40):
-        """The subject's entries in order, and then the faults that were in force meanwhile."""
+        """The subject's entries in order, and then the first faults that were in force meanwhile."""
         entries = sorted(self._by_subject[subject], key=lambda entry: entry.at)
         if not entries:
             return []
         faults = [f for f in self.all("fault") if f.sent < entries[-1].at and f.at > entries[0].at]
         if len(entries) > most:
             entries = entries[: most // 2] + entries[-most // 2 :]
-        return [self._line(entry) for entry in entries + faults[: most // 2]]
+        return [self._line(entry) for entry in entries + faults[: most // 4]]
 
     def save(self, path):
         entries = sorted((e for kind in self._by_kind.values() for e in kind), key=lambda e: e.at)

@@ -199,7 +199,7 @@ def redis_costs_seconds(h):
 @check("P8", "idle recycles came after a warning, and after every time stated")
 def warnings_hold(h):
     for vm in _idle_recycles(h):
-        if h.first(vm.subject, "registered").policy == "probe":  # It asks for no warning.
+        if h.first(vm.subject, "registered").policy == "unwarned":
             continue
         warnings = h.of(vm.subject, "warning")
         active_at = max((a.sent for a in _acknowledged(h, vm.subject, "activity")), default=0)

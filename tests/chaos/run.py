@@ -13,7 +13,7 @@ from tests.chaos.client import Client
 from tests.chaos.history import History
 from tests.chaos.outside import Channel, Executor, Provider
 
-_CROWD = 60
+_CROWD = 100
 _STUCK_AFTER = 70  # Longer than any wait that the hub sets itself.
 
 _UNFINISHED = """
@@ -118,7 +118,7 @@ class Run:
         for name in vm_load.POLICIES:
             await put(f"policies/{name}", **vm_load.policy())
         await put("policies/sleepless", **vm_load.policy(sleep_after="off"))
-        await put("policies/probe", **drills.PROBE_POLICY)
+        await put("policies/unwarned", **vm_load.policy() | {"warn_before": []})
         await put("policies/forever", sleep_after="off", warn_before=["1s"], recycle_after="off")
         await put("agents/coder", model_params=task_load.AGENT)
         for name, provider in self.providers.items():

@@ -112,7 +112,10 @@ async def run_vms(run):
 
 
 async def _live(vm, story):
-    # A sleeping VM's agent is not expected to report, so that story's VMs never sleep.
-    policy = "sleepless" if story is Vm.losing_its_agent else vm.rng.choice(POLICIES)
+    policy = vm.rng.choice(POLICIES)
+    if story is Vm.losing_its_agent:  # A sleeping VM's agent is not expected to report.
+        policy = "sleepless"
+    elif story is Vm.worked_on and vm.rng.random() < 0.5:  # A late warning hides an early recycle.
+        policy = "unwarned"
     await vm.register(story.__name__, policy)
     await story(vm)
