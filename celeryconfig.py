@@ -42,6 +42,12 @@ class _Connection(kombu.Connection):
             *args, **options | {"interval_start": 1, "interval_step": 0}
         )
 
+    def channel(self):
+        """Puts no message back as it closes: beat sends more, and trying can end the worker."""
+        channel = super().channel()
+        channel.do_restore = False
+        return channel
+
     def heartbeat_check(self, rate=2):
         """Flower only listens, so it would never notice that its Redis has hung or vanished."""
         self.default_channel.client.ping()

@@ -82,6 +82,7 @@ def broker_settings(url: str) -> dict[str, Any]:
         "socket_connect_timeout": 2,
         "socket_keepalive": True,
         "health_check_interval": 2,
+        "ack_emulation": False,  # A lost wake-up is not worth keeping a copy of.
         "interval_start": 1,
         "interval_step": 0,
     }
