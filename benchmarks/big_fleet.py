@@ -11,10 +11,10 @@ import psycopg
 
 _RESOURCES = """
 INSERT INTO ebbtide.providers (name, spec, has_uids)
-SELECT name, '{"kind": "http", "url": "http://127.0.0.1:9", "mode": "enforce"}', false
+SELECT name, '{"kind": "http", "url": "http://cloud.invalid", "mode": "enforce"}', false
 FROM unnest(ARRAY['eu-west', 'us-east', 'lab']) name;
 INSERT INTO ebbtide.targets (name, spec)
-SELECT name, jsonb_build_object('url', 'http://127.0.0.1:9', 'secret', 'whsec_' || repeat('A', 32))
+SELECT name, jsonb_build_object('url', 'http://run.invalid', 'secret', 'whsec_' || repeat('A', 32))
 FROM unnest(ARRAY['pool', 'gpu', 'rare']) name;
 INSERT INTO ebbtide.agents (name, spec) VALUES ('coder', '{}'), ('rare', '{}');
 INSERT INTO ebbtide.policies (name, spec, debounce)

@@ -23,6 +23,7 @@ _PLAIN = {
     "vm.warning_delivered": "Warning delivered by {channel}",
     "vm.unavailable": "Left alone, because {reason}",
     "vm.agent_removed": "Its agent is no longer expected to report, as set{by}",
+    "vm.executor_moved": "Its executor moved to {url}",
     "vm.would_sleep": "Would have been put to sleep, but its provider was in {mode} mode",
     "vm.would_warn": "Would have been warned about, but its provider was in {mode} mode",
     "vm.would_recycle": "Would have been recycled, but its provider was in {mode} mode",

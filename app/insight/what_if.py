@@ -23,7 +23,8 @@ from app.vms.policy import Policy
 BUDGET = 60_000
 """Spells replayed in one call, counting each VM's two open ones."""
 
-_PAGE = 50
+_MOST_VMS = 10_000
+_ROWS_A_PAGE = 1000
 _EXAMPLES = 10
 _SHORTEST_RECORDED = timedelta(minutes=1)
 
@@ -87,7 +88,7 @@ async def simulate(hub: Hub, name: str, proposal: Proposal) -> Simulation:
     both = current, Policy.parse(current.stored() | changes)
     until, span = await hub.db.now(), min(proposal.since, hub.settings.retention)
     since = until - span
-    vms = await hub.db.all(_VMS, policy=name, since=since, most=BUDGET // 2)
+    vms = await hub.db.all(_VMS, policy=name, since=since, most=_MOST_VMS)
     costs, total = {vm.id: vm.hourly_cost for vm in vms}, vms[0].total if vms else 0
 
     fates: tuple[dict[str, Fate], ...] = {}, {}
@@ -120,17 +121,18 @@ async def _records(
         "inactive": min(policy.recycle_after or never for policy in both),
         "silent": min(policy.sleep_after or never for policy in both),
     }
-    left = BUDGET
-    for start in range(0, len(ids), _PAGE):
-        page = ids[start : start + _PAGE]
+    left, size = BUDGET, 5
+    while ids and left > 0:
+        page, ids = ids[:size], ids[size:]
         rows = await db.all(_SPELLS, ids=page, since=since, **shortest)
         spells = defaultdict(list)
         for vm, signal, began_at, ended_at in rows:
             spells[vm, signal].append(Spell(began_at, ended_at))
         for vm in await evidence.gather(db, page):
             yield Record(vm, spells[vm.id, "activity"], spells[vm.id, "keep_awake"])
-        if (left := left - len(rows) - 2 * len(page)) <= 0:
-            return
+        work = len(rows) + 2 * len(page)
+        left -= work
+        size = max(1, min(_ROWS_A_PAGE, left) * len(page) // work)
 
 
 def _outcome(
@@ -157,10 +159,10 @@ def _summary(before: Outcome, after: Outcome, vms: int, span: timedelta) -> str:
         return f"No VM has had this policy in the last {roughly(span)}: there is nothing to replay."
     return (
         f"Over the last {roughly(span)} and {count(vms, 'VM')}, the proposal would have saved "
-        f"{after.hours_saved:,.1f} VM-hours (now {before.hours_saved:,.1f}), made users wait for "
-        f"{count(after.wakes, 'wake')} (now {before.wakes:,}), and recycled "
-        f"{count(after.recycled_then_wanted, 'VM')} that someone then wanted "
-        f"(now {before.recycled_then_wanted:,})."
+        f"{after.hours_saved:,.1f} VM-hours (against {before.hours_saved:,.1f}), "
+        f"made users wait for {count(after.wakes, 'wake')} (against {before.wakes:,}), "
+        f"and recycled {count(after.recycled_then_wanted, 'VM')} that someone then wanted "
+        f"(against {before.recycled_then_wanted:,})."
     )
 
 

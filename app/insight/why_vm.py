@@ -173,9 +173,10 @@ def _next_recycle(vm: VmView, known: Evidence, clock: Clock) -> str:
 def _braked(vm: VmView, known: Evidence, action: Deadline, at: datetime) -> str | None:
     """`vm.brake` is about its next action, which need not be this one."""
     brake = standing_brake(known, action)
-    passing = vm.brake not in (Brake.MODE, Brake.PAUSED) and at <= known.now
-    if not brake and passing and (action is Deadline.RECYCLE or vm.brake is Brake.OUTAGE):
-        brake = vm.brake
+    if vm.brake is Brake.OUTAGE:
+        brake = brake or (vm.brake if at <= known.now else None)
+    elif action is Deadline.RECYCLE:
+        brake = brake or vm.brake
     return _BRAKES[brake].format(vm=vm) if brake else None
 
 

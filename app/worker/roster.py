@@ -25,7 +25,7 @@ def _draining(work: Callable[[Hub], Work[Any, Any]]) -> Runner:
 
 
 async def _upkeep(hub: Hub, seat: Seat) -> Counts:
-    return await take_sample(hub) + await upkeep(hub, seat)
+    return await upkeep(hub, seat) + await take_sample(hub)
 
 
 ROSTER: dict[Pass, Runner] = {

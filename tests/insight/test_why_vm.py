@@ -101,7 +101,8 @@ async def test_a_dead_channel_is_named(fleet, clock, inbox, why):
     vm = await fleet.idle_vm()
     await fleet.settle()
     assert "A warning is on its way" in await why(vm)
-    await clock.advance("2h")
+    await clock.advance("40m")
+    await fleet.settle()
     assert "but no channel has taken its warning" in await why(vm)
 
 
@@ -109,7 +110,7 @@ async def test_a_dead_channel_is_named(fleet, clock, inbox, why):
 async def test_the_rate_cap_is_named(fleet, why):
     vms = [await fleet.add_vm(), await fleet.idle_vm()]
     await fleet.settle()
-    recycled, waiting = sorted([await why(vm) for vm in vms])
+    recycled, waiting = sorted([await why(vm) for vm in vms], key=lambda said: "cap" in said)
     assert recycled.endswith("since it was made, policy default, no warning sent.")
     assert "under the rate cap" in waiting
 

@@ -1,4 +1,4 @@
-// Every page works without this. It adds local times, refreshing, selection and a shortcut.
+// Every page works without this. It adds local times, refreshing, selection and shortcuts.
 
 const REFRESH_MS = 5000;
 const all = (selector, root = document) => [...root.querySelectorAll(selector)];
@@ -40,6 +40,7 @@ document.addEventListener("change", ({ target }) => {
 document.addEventListener("keydown", (event) => {
   if (event.ctrlKey || event.metaKey || event.target.matches("input:not([type=checkbox]), select")) return;
   if (event.key === "Escape") tickAll(false);
+  if (event.key === "a") document.querySelector(".bulk button")?.focus();
   if (event.key === "/" && document.getElementById("find")) {
     event.preventDefault();
     document.getElementById("find").focus();
@@ -49,7 +50,7 @@ document.addEventListener("keydown", (event) => {
 // A second click on Retry would make a second task.
 
 document.addEventListener("submit", (event) => {
-  if (event.target.method !== "post") return;
+  if (event.target.method !== "post" || event.submitter?.formMethod === "dialog") return;
   if (event.target.ariaBusy) event.preventDefault();
   event.target.ariaBusy = "true";
 });

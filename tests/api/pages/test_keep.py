@@ -1,0 +1,45 @@
+from datetime import timedelta
+
+import pytest
+
+
+@pytest.fixture
+async def warned(fleet, api, inbox, clock):
+    async def link(after, **spec):
+        await fleet.add_channel(inbox)
+        await fleet.add_vm("dev", **spec)
+        await clock.advance(after)
+        await fleet.settle()
+        return inbox.events("vm.recycle_warning")[-1]["keep_url"].removeprefix(api.url)
+
+    return link
+
+
+async def test_only_the_button_keeps_the_vm(fleet, api, warned):
+    link = await warned("2d23h30m")
+    assert "Keep dev?" in (await api.get(link, token=None)).text
+    assert (await fleet.get("dev")).last_active_at is None
+    assert "dev is kept" in (await api.post(link, token=None)).text
+    assert (await fleet.get("dev")).last_signal == "its keep link"
+
+
+@pytest.mark.parametrize("limit", ["an expiry time", "a limit on its lifetime"])
+async def test_it_says_when_activity_cannot_save_the_vm(fleet, api, clock, warned, limit):
+    expiry = (await clock.now() + timedelta(hours=2)).isoformat()
+    if "lifetime" in limit:
+        await fleet.put("policies/default", max_lifetime="2h")
+        expiry = None
+    link = await warned("90m", expires_at=expiry)
+
+    page = (await api.get(link, token=None)).text
+    assert f"has {limit}, which using it does not move" in page
+    assert "<button" not in page
+    assert "dev will still be deleted" in (await api.post(link, token=None)).text
+
+
+async def test_it_says_when_the_vm_is_gone_or_the_link_is_cut_short(fleet, api, warned):
+    link = await warned("2d23h30m")
+    await fleet.post("vms/dev/recycle")
+    for reply in (await api.get(link, token=None), await api.post(link, token=None)):
+        assert (reply.status, "dev has been recycled" in reply.text) == (410, True)
+    assert "check that all of it was copied" in (await api.get(link[:-4], token=None)).text
