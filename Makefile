@@ -31,7 +31,7 @@ test-providers: .venv/.dev ## Test the providers against real services
 
 test-production: .venv/.dev ## Test outages, failover, TLS, partitions and restores
 	tests/production/install-services
-	$(BIN)/pytest tests/production --production -n 3 $(ARGS)
+	$(BIN)/pytest tests/production --production -n 4 --dist worksteal $(ARGS)
 
 lint: .venv/.dev ## Check style, types and the import contracts
 	$(BIN)/ruff check
