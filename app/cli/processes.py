@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 commands = typer.Typer()
-db = typer.Typer(help="Change the database's schema.", no_args_is_help=True)
+db = typer.Typer(help="Migrate the database, or prepare a restored one.", no_args_is_help=True)
 
 _LOCAL = "On one machine"
 _SERVICES = "Services"
@@ -128,6 +128,25 @@ def downgrade(
         typer.confirm(f"Going back to {revision} destroys data. Go ahead?", abort=True)
     migrate.downgrade(settings, revision)
     print(f"The schema is back at {revision}.")
+
+
+@db.command()
+def restored() -> None:
+    """Make a restored backup safe to start on. Run it before any worker."""
+    import asyncio
+
+    from app.core import migrate
+    from app.core.hub import open_hub
+    from app.core.settings import load_settings
+    from app.lifecycle.restore import after_restore
+
+    async def run() -> None:
+        async with open_hub(settings) as hub:
+            await after_restore(hub, "db restored")
+
+    migrate.require_current(settings := load_settings())
+    asyncio.run(run())
+    print("Paused, and every VM counts as active now. Check `vm scan`, then run `resume`.")
 
 
 commands.add_typer(db, name="db", rich_help_panel=_SERVICES)

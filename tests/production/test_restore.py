@@ -6,10 +6,11 @@ import subprocess
 
 import pytest
 
+from app.core.settings import Settings
 from app.local.binaries import binaries
 from tests.production.deployment import sql, until
-from tests.production.manual import sql_under
 from tests.production.services import url_with
+from tests.support.cluster import BIN, environment
 from tests.support.fleet import eventually
 
 FOUR_DAYS_PASS = """
@@ -63,7 +64,8 @@ async def restored(own, deploy, executor, provider, tmp_path):
 
 async def test_the_documented_restore_keeps_the_promises(own, deploy, restored):
     url, accepted, queued = restored
-    await sql(url, sql_under("backup-and-restore.md", "Restore"))
+    env = environment(Settings(database_url=url, redis_url=own.redis_url))
+    subprocess.run([BIN / "ebbtide", "db", "restored"], env=env, check=True)
     site = await deploy(url, own.redis_url, delete_retry_delay="1s")
 
     await site.reaches("dispatched", queued)
