@@ -2,9 +2,6 @@
 
 import sys
 
-import kombu
-from celery.app.amqp import AMQP
-
 from app.core.passes import Pass
 
 # Each tick triggers one pass: `recover_orphans`, `recycle_idle_vms`, `deliver_tasks` and the rest.
@@ -31,30 +28,3 @@ broker_connection_max_retries = None
 worker_cancel_long_running_tasks_on_connection_loss = True
 if "flower" in sys.argv:  # Each time that it gives up, Flower waits twice as long, without limit.
     broker_connection_timeout = None
-
-
-class _Connection(kombu.Connection):
-    """What Celery has no setting for."""
-
-    def ensure_connection(self, *args, **options):
-        """Tries every second. Celery's own wait grows to 30 s, and outlasts the outage by that."""
-        return super().ensure_connection(
-            *args, **options | {"interval_start": 1, "interval_step": 0}
-        )
-
-    def channel(self):
-        """Puts no message back as it closes: beat sends more, and trying can end the worker."""
-        channel = super().channel()
-        channel.do_restore = False
-        return channel
-
-    def heartbeat_check(self, rate=2):
-        """Flower only listens, so it would never notice that its Redis has hung or vanished."""
-        self.default_channel.client.ping()
-
-    def info(self):
-        """Workers report this to Flower, and behind Sentinel these two hold passwords."""
-        return super().info() | {"alternates": [], "transport_options": {}}
-
-
-AMQP.Connection = _Connection

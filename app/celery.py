@@ -1,15 +1,13 @@
 """The Celery app, for `celery -A app worker|beat|flower`: one task for each kind of pass."""
 
 import importlib
-import os
 import runpy
-import secrets
 import sys
 from typing import Any
 
 import structlog
 from celery import Celery, Task, signals
-from flower.views import BaseHandler  # type: ignore[import-untyped]
+from celery.app.amqp import AMQP
 from kombu.exceptions import OperationalError
 from redis import RedisError
 
@@ -20,7 +18,8 @@ from app.core.passes import Pass
 from app.core.settings import load_settings
 from app.core.shipped import shipped
 from app.core.wakeups import BEAT, LAST_SEEN
-from app.worker import exporter
+from app.worker import exporter, flower
+from app.worker.broker import BrokerConnection
 
 TICK_EXPIRES_SECONDS = 30
 
@@ -33,6 +32,7 @@ except Refusal as refusal:
 
 _redis = redis.connect_blocking(settings.redis_url)
 
+AMQP.Connection = BrokerConnection
 app = Celery("ebbtide")
 # By path, so that another project's celeryconfig.py in the working folder is never picked up.
 _config = runpy.run_path(str(shipped("celeryconfig.py")))
@@ -40,19 +40,7 @@ app.conf.update(
     {name: value for name, value in _config.items() if name.islower() and name[0] != "_"}
 )
 app.conf.update(redis.broker_settings(settings.redis_url))
-
-# Flower's own defaults are every interface and no password. With no admin token, nobody gets in.
-os.environ.setdefault("FLOWER_ADDRESS", "127.0.0.1")
-os.environ.setdefault("FLOWER_BASIC_AUTH", f"admin:{settings.admin_token or secrets.token_hex()}")
-os.environ.setdefault("FLOWER_MAX_TASKS", "10000")
-
-
-def _check_password(handler: BaseHandler) -> None:
-    """On every page: Flower itself leaves /metrics open."""
-    handler.get_current_user()
-
-
-BaseHandler.prepare = _check_password
+flower.secure(settings)
 
 
 def _process() -> Any:

@@ -47,11 +47,6 @@ class _MasterPool(redis.asyncio.SentinelConnectionPool, redis.asyncio.BlockingCo
         await self.sentinel_manager.aclose()
 
 
-def check_url(url: str) -> str:
-    parse(url)
-    return url
-
-
 def connect(url: str) -> redis.asyncio.Redis:
     where = parse(url)
     options = _options(where) | {"decode_responses": True, "timeout": 1}

@@ -1,0 +1,22 @@
+"""Flower's own defaults are every interface and no password. Ours are loopback and a password."""
+
+import os
+import secrets
+
+from flower.views import BaseHandler  # type: ignore[import-untyped]
+
+from app.core.settings import Settings
+
+
+def secure(settings: Settings) -> None:
+    """With no admin token, nobody gets in."""
+    password = settings.admin_token or secrets.token_hex()
+    os.environ.setdefault("FLOWER_ADDRESS", "127.0.0.1")
+    os.environ.setdefault("FLOWER_BASIC_AUTH", f"admin:{password}")
+    os.environ.setdefault("FLOWER_MAX_TASKS", "10000")
+    BaseHandler.prepare = _check_password
+
+
+def _check_password(handler: BaseHandler) -> None:
+    """On every page: Flower itself leaves /metrics open."""
+    handler.get_current_user()
