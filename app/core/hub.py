@@ -26,7 +26,7 @@ class Hub:
     def __init__(self, settings: Settings, connections: int = 4) -> None:
         self.settings = settings
         self.redis = redis.connect(settings.redis_url)
-        self.wakeups = Wakeups(self.redis, settings.redis_url)
+        self.wakeups = Wakeups(self.redis)
         self.db = Database(settings.database_url, self.wakeups.wake, connections)
         self.http = Http(settings.remote_timeout)
         self._signer: Signer | None = None

@@ -11,6 +11,8 @@ import redis.asyncio
 
 from app.core.redis_url import RedisUrl, parse
 
+QUEUE = "ebbtide"
+
 _TIMEOUTS: dict[str, Any] = {"socket_timeout": 1.5, "socket_connect_timeout": 1}
 # Celery starts from the first sentinel for each of its many pools, so a dead one must cost little.
 _SENTINEL_TIMEOUTS: dict[str, Any] = dict.fromkeys(_TIMEOUTS, 0.3)
@@ -91,7 +93,7 @@ def broker_settings(url: str) -> dict[str, Any]:
         "broker_write_url": broker,
         "broker_transport_options": transport,
         "broker_use_ssl": where.tls or False,
-        "task_default_queue": "ebbtide",
+        "task_default_queue": QUEUE,
         "task_publish_retry": False,
     }
 

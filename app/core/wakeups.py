@@ -4,15 +4,17 @@ A wake-up carries no state, never delays or fails its sender, and is covered by 
 """
 
 import asyncio
-from functools import cached_property
-from typing import Any, NamedTuple
+import base64
+import uuid
+from typing import NamedTuple
 
+import orjson
 import structlog
-from celery import Celery
+from redis import RedisError
 from redis.asyncio import Redis
 
 from app.core.passes import Pass
-from app.core.redis import broker_settings
+from app.core.redis import QUEUE
 
 BEAT = "beat"
 LAST_SEEN = "ebbtide:last-seen"
@@ -20,14 +22,16 @@ LAST_SEEN = "ebbtide:last-seen"
 
 log = structlog.get_logger()
 
+_NO_ARGUMENTS = base64.b64encode(b"[[], {}, {}]").decode()
+
 _RING = """
-local seats, bell, summoned = unpack(KEYS)
+local seats, bell, summoned, queue = unpack(KEYS)
 redis.call('XADD', bell, 'MAXLEN', 1, '*', 'ring', 1)
 local time = redis.call('TIME')
-if redis.call('ZCOUNT', seats, time[1] * 1000 + time[2] / 1000, '+inf') >= tonumber(ARGV[1]) then
-  return false
+local seated = redis.call('ZCOUNT', seats, time[1] * 1000 + time[2] / 1000, '+inf')
+if seated < tonumber(ARGV[1]) and redis.call('SET', summoned, 1, 'NX', 'PX', 1000) then
+  redis.call('LPUSH', queue, ARGV[2])
 end
-return redis.call('SET', summoned, 1, 'NX', 'PX', 1000)
 """
 
 
@@ -42,8 +46,8 @@ def keys_of(kind: Pass) -> PassKeys:
 
 
 class Wakeups:
-    def __init__(self, redis: Redis, redis_url: str) -> None:
-        self._redis, self._redis_url = redis, redis_url
+    def __init__(self, redis: Redis) -> None:
+        self._redis = redis
         self._wanted: dict[Pass, int] = {}
         self._sender: asyncio.Task[None] | None = None
 
@@ -67,14 +71,30 @@ class Wakeups:
     async def _send(self) -> None:
         while self._wanted:
             kind = next(iter(self._wanted))
+            keys, passes = (*keys_of(kind), QUEUE), self._wanted.pop(kind)
             try:
-                if await self._redis.eval(_RING, 3, *keys_of(kind), self._wanted.pop(kind)):
-                    await asyncio.to_thread(self._celery.send_task, kind.task_name)
-            except Exception as error:
+                await self._redis.eval(_RING, len(keys), *keys, passes, _message(kind))
+            except RedisError as error:
                 log.warning("wakeup_lost", kind=kind, error=str(error))
 
-    @cached_property
-    def _celery(self) -> "Celery[Any]":
-        celery: Celery[Any] = Celery(set_as_current=False)
-        celery.conf.update(broker_settings(self._redis_url))
-        return celery
+
+def _message(kind: Pass) -> bytes:
+    """A task with no arguments, in version 2 of Celery's protocol as Kombu stores it in Redis.
+
+    Celery's own sender blocks, and could not share one atomic step with the check of the seats.
+    """
+    id = str(uuid.uuid4())
+    return orjson.dumps(
+        {
+            "body": _NO_ARGUMENTS,
+            "content-type": "application/json",
+            "content-encoding": "utf-8",
+            "headers": {"lang": "py", "task": kind.task_name, "id": id},
+            "properties": {
+                "correlation_id": id,
+                "delivery_tag": id,
+                "body_encoding": "base64",
+                "delivery_info": {"exchange": "", "routing_key": QUEUE},
+            },
+        }
+    )

@@ -3,6 +3,7 @@
 import asyncio
 import ctypes
 import gc
+import importlib
 import multiprocessing
 from functools import cache
 
@@ -20,10 +21,14 @@ from app.worker.roster import ROSTER
 
 log = structlog.get_logger()
 
+_LOADED_LATE = ("sqlalchemy.dialects.postgresql.psycopg", "app.providers.http")
 _stopping = multiprocessing.RawValue(ctypes.c_bool)  # Shared with every child.
 
 
 def before_fork() -> None:
+    for module in _LOADED_LATE:
+        importlib.import_module(module)
+    gc.set_threshold(50_000)  # A pass makes objects by the thousand, and hardly any cycles.
     gc.freeze()  # The collector would otherwise touch, and so copy, the memory that children share.
 
 
