@@ -25,6 +25,7 @@ WaitingOn = Literal[
     "worker",
 ]
 
+_RECENT = 5000
 _LITERAL = re.compile(r"true|false|-?(0|[1-9][0-9]*)(\.[0-9]+)?")
 
 _SUMMARY = f"""
@@ -112,18 +113,30 @@ async def list_tasks(db: Queries, wanted: TaskFilter) -> TaskPage:
     """Newest first."""
     params = wanted.model_dump(exclude={"metadata"}, exclude_none=True)
     where = [f"{name} = :{name}" for name in params if name not in ("cursor", "limit")]
-    if wanted.cursor:
-        where.append("id < :cursor")
     for n, pair in enumerate(wanted.metadata):
         where.append(f"metadata <> '{{}}' AND metadata @> ANY(CAST(:metadata_{n} AS jsonb[]))")
         params[f"metadata_{n}"] = _readings(pair)
-    page = f"""
-        SELECT * FROM ebbtide.tasks WHERE {" AND ".join(where) or "true"}
-        ORDER BY id DESC LIMIT :limit + 1
-    """
-    rows = await db.all(f"SELECT {_SUMMARY} FROM ({page}) t {_JOINS} ORDER BY t.id DESC", **params)
-    tasks = [TaskSummary(**row._asdict()) for row in rows[: wanted.limit]]
-    return TaskPage(tasks=tasks, next=tasks[-1].id if len(rows) > wanted.limit else None)
+    older = "FROM ebbtide.tasks WHERE " + ("id < :cursor" if wanted.cursor else "true")
+    matching = " AND ".join(where) or "true"
+
+    searches = [f"SELECT id {older} AND {matching}"]
+    if wanted.metadata:
+        # The planner cannot tell a common value, best found by reading back from the newest task,
+        # from one that is rare or old, best found by its index. So try them in turn.
+        recent = f"SELECT * {older} ORDER BY id DESC LIMIT {_RECENT}"
+        searches = [f"SELECT id FROM ({recent}) recent WHERE {matching}", f"{searches[0]} OFFSET 0"]
+    for search in searches:
+        ids = await db.column(
+            f"SELECT id FROM ({search}) t ORDER BY id DESC LIMIT :limit + 1", **params
+        )
+        if more := len(ids) > wanted.limit:
+            break
+
+    query = (
+        f"SELECT {_SUMMARY} FROM ebbtide.tasks t {_JOINS} WHERE t.id = ANY(:ids) ORDER BY t.id DESC"
+    )
+    tasks = [TaskSummary(**row._asdict()) for row in await db.all(query, ids=ids[: wanted.limit])]
+    return TaskPage(tasks=tasks, next=ids[wanted.limit - 1] if more else None)
 
 
 def _readings(pair: str) -> list[str]:
