@@ -110,7 +110,8 @@ async def undeletable_one_is_leaked(scene: Scene) -> str:
 
 async def _register(scene: Scene, policy: str = "brief") -> str:
     vm, executor = f"vms/{scene.sandbox.name}", scene.sandbox.executor
-    await scene.stage.api("PUT", vm, provider="local", policy=policy, executor=executor)
+    spec = {"provider": "local", "policy": policy, "owner": "demo", "hourly_cost": 0.1}
+    await scene.stage.api("PUT", vm, executor=executor, **spec)
     return vm
 
 
