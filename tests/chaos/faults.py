@@ -29,6 +29,8 @@ async def _restart(how, run, rng, name):
         await asyncio.to_thread(process.wait, 30)
         if process.running:
             run.history.add("hung", name)
+            os.kill(process.pid, signal.SIGUSR1)  # Celery then logs where it is stuck.
+            await asyncio.sleep(1)
     await asyncio.to_thread(process.kill)
     await asyncio.sleep(rng.uniform(0, 1))
     await run.stack.start(name)

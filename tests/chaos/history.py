@@ -39,7 +39,7 @@ class History:
         return f"{moment - self.began:.3f}s"
 
     def story(self, subject, most=40):
-        """The subject's entries in order, and then the first faults that were in force meanwhile."""
+        """The subject's entries in order, and then the first faults in force meanwhile."""
         entries = sorted(self._by_subject[subject], key=lambda entry: entry.at)
         if not entries:
             return []

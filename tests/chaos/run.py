@@ -81,7 +81,7 @@ class Run:
 
     def note_if_exited(self, name):
         if not (process := self.stack.processes[name]).running:
-            self.history.add("exited", name, why=process.last_words())
+            self.history.add("exited", name, code=process.exit_code, why=process.last_words())
 
     async def play(self, build, folder, extra_faults=(), with_drills=True):
         async with AsyncExitStack() as cleanup:
