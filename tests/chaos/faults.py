@@ -37,7 +37,8 @@ async def _restart(how, run, rng, name):
 
 
 async def _kill_child(run, rng, name):
-    if children := await asyncio.to_thread(descendants, run.stack.processes[name].pid):
+    worker = run.stack.processes[name]
+    if worker.running and (children := await asyncio.to_thread(descendants, worker.pid)):
         with suppress(ProcessLookupError):
             os.kill(rng.choice(sorted(children)), signal.SIGKILL)
 
