@@ -3,7 +3,6 @@
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-import orjson
 from fastapi import APIRouter, Request, Response
 from fastapi.dependencies.utils import get_flat_params
 from fastapi.routing import APIRoute
@@ -14,7 +13,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from app.access.tokens import identify
 from app.api.auth import NO_TOKEN, hub_of
 from app.api.problems import DOCUMENTED, problem
-from app.core.errors import Invalid
+from app.core.errors import Invalid, Refusal
+from app.core.fields import parse_json
 
 MAX_BODY_BYTES = 32 * 2**20
 MAX_FORM_BYTES = 2**20
@@ -50,8 +50,10 @@ class Intake:
 
 class _StrictRequest(Request):
     async def json(self) -> Any:
-        """Unlike the standard parser, refuses NaN, half a surrogate pair and endless nesting."""
-        return orjson.loads(await self.body())
+        try:
+            return parse_json(await self.body())
+        except Refusal as refusal:  # FastAPI would hide the cause of any other error.
+            raise HTTPException(refusal.status, str(refusal)) from None
 
 
 class _StrictRoute(APIRoute):

@@ -42,14 +42,12 @@ def install(api: FastAPI) -> None:
 
     @api.exception_handler(RequestValidationError)
     async def invalid(request: Request, error: RequestValidationError) -> JSONResponse:
-        first = error.errors()[0]
-        if first["type"] == "json_invalid":
-            return problem(400, f"the body is not valid JSON: {first['ctx']['error']}")
         return problem(422, describe(error.errors()))
 
     @api.exception_handler(HTTPException)
     async def unrouted(request: Request, error: HTTPException) -> JSONResponse:
-        answer = problem(error.status_code, f"{error.detail}; /openapi.json lists every call")
+        hint = "; /openapi.json lists every call" if error.status_code in (404, 405) else ""
+        answer = problem(error.status_code, error.detail + hint)
         answer.headers.update(error.headers or {})
         return answer
 

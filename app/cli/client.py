@@ -1,18 +1,22 @@
 """Calls the hub's API. It follows no redirect, repeats nothing, and fails only with `Failure`."""
 
 import difflib
+import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from datetime import datetime
 from itertools import islice
 from typing import Any
 from urllib.parse import quote, urlencode
 
-import orjson
-
 from app.cli.exits import Exit, Failure
 
 MAX_BODY_BYTES = 32 * 2**20
+
+_ENCODER = json.JSONEncoder(
+    ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=datetime.isoformat
+)
 
 _PAGE = 1000
 _CODES = {
@@ -102,8 +106,8 @@ def _request(method: str, path: str, body: object, timeout: float, query: dict[s
     url, token = url_and_token()
     try:
         given = urlencode({k: v for k, v in query.items() if v is not None}, doseq=True)
-        data = None if body is None else orjson.dumps(body)
-    except (TypeError, UnicodeError) as error:
+        data = None if body is None else _ENCODER.encode(body).encode()
+    except (TypeError, ValueError) as error:
         raise Failure(f"this cannot be sent as JSON in UTF-8: {error}") from None
     if data and len(data) > MAX_BODY_BYTES:
         raise Failure(f"this is over the hub's limit of {MAX_BODY_BYTES >> 20} MiB: split it")
@@ -129,8 +133,8 @@ def _request(method: str, path: str, body: object, timeout: float, query: dict[s
 
 
 def _read(url: str, status: int, content: bytes) -> Any:
-    with suppress(orjson.JSONDecodeError):
-        answer = orjson.loads(content or b"null")
+    with suppress(ValueError):
+        answer = json.loads(content or b"null")
         if 200 <= status < 300:
             return answer
         if isinstance(answer, dict) and answer.get("status") == status and "detail" in answer:

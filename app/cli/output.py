@@ -3,6 +3,7 @@
 Results go to stdout and remarks to stderr, so a pipe gets only what was asked for.
 """
 
+import json
 import os
 import re
 import shutil
@@ -12,7 +13,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any, TypeAlias
 
-import orjson
 import typer
 
 from app.core.durations import roughly
@@ -35,7 +35,11 @@ _NARROWEST = 24
 
 def plain(value: object) -> str:
     """One line, with control characters spelled out."""
-    text = value if isinstance(value, str) else orjson.dumps(value).decode()
+    text = (
+        value
+        if isinstance(value, str)
+        else json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    )
     return _UNSAFE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
@@ -79,14 +83,14 @@ def show_heading(text: str) -> None:
 
 
 def show_json(value: object) -> None:
-    text = orjson.dumps(value, option=orjson.OPT_INDENT_2).decode()
+    text = json.dumps(value, ensure_ascii=False, indent=2)
     typer.echo(_UNSAFE_IN_JSON.sub(lambda found: f"\\u{ord(found[0]):04x}", text).encode())
 
 
 def show_text(value: object, indent: str = "") -> None:
     """A prompt or a result, with its lines and tabs."""
     if not isinstance(value, str):
-        value = orjson.dumps(value, option=orjson.OPT_INDENT_2).decode()
+        value = json.dumps(value, ensure_ascii=False, indent=2)
     for line in re.split(r"\r?\n", value.rstrip("\r\n")):
         typer.echo(indent + "\t".join(map(plain, line.split("\t"))))
 

@@ -52,13 +52,14 @@ def target(
     secret: _Secret = None,
     type: Annotated[str | None, typer.Option(help="Sent as target_type.")] = None,
     max_in_flight: Annotated[int | None, typer.Option(help="Tasks that it takes at once.")] = None,
+    batch_size: Annotated[int | None, typer.Option(help="Tasks that one POST may carry.")] = None,
     heartbeat_timeout: Annotated[str | None, duration("How long a run may be silent.")] = None,
     unset: _Unset = None,
     dry_run: DryRun = False,
     json: Json = False,
 ) -> None:
     """Create a target, or change one."""
-    spec = given(url=url, secret=inputs.secret(secret), type=type)
+    spec = given(url=url, secret=inputs.secret(secret), type=type, batch_size=batch_size)
     spec |= given(max_in_flight=max_in_flight, heartbeat_timeout=heartbeat_timeout)
     _put("targets", name, spec, unset, dry_run, json)
 

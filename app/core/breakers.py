@@ -22,6 +22,8 @@ SELECT lane, lane IN (SELECT lane FROM probing) AS probe
 FROM ebbtide.breakers WHERE lane = ANY(:lanes) AND probe_at IS NOT NULL
 """
 
+_LOCK = "SELECT lane FROM ebbtide.breakers WHERE lane = ANY(:lanes) ORDER BY lane FOR UPDATE"
+
 _COUNT_FAILURES = f"""
 INSERT INTO ebbtide.breakers AS b (lane, failed, last_error)
 SELECT * FROM json_to_recordset(:lanes) AS f(lane text, failed text[], error text) ORDER BY lane
@@ -74,8 +76,10 @@ async def record(
         if report.probe:
             probed.add(report.lane)
 
-    if answered:
-        await close(tx, *answered)
+    # All at once and in order, or two passes with opposite news would deadlock.
+    failing = await tx.column(_LOCK, lanes=[*answered | probed | failures.keys()])
+    if mended := answered.intersection(failing):
+        await close(tx, *mended)
     if failures:
         lanes = [
             {

@@ -6,11 +6,11 @@ import socket
 from contextlib import suppress
 from typing import Any
 
-import orjson
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 from psycopg.types.json import set_json_loads
 from psycopg.types.string import TextLoader
+from pydantic_core import from_json
 
 from app.core.errors import Invalid
 
@@ -57,7 +57,7 @@ def connection_options(url: str) -> dict[str, Any]:
 async def connect(options: dict[str, Any]) -> psycopg.AsyncConnection[Any]:
     connection = await _Connection.connect(**options)
     connection.adapters.register_loader("uuid", TextLoader)
-    set_json_loads(orjson.loads, connection)
+    set_json_loads(from_json, connection)
     await connection.execute(_SESSION)
     await connection.commit()
     return connection

@@ -5,12 +5,12 @@ Nothing is kept on a connection between transactions, so a pooler may stand in b
 
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
-from datetime import datetime, timedelta
+from datetime import datetime
 from functools import lru_cache, partial
 from typing import Any, TypeAlias
 
-import orjson
 import sqlalchemy as sa
+from pydantic_core import to_json
 from sqlalchemy.ext.asyncio import AsyncConnection, create_async_engine
 
 from app.core.connections import connect, connection_options
@@ -34,11 +34,7 @@ _text = lru_cache(maxsize=512)(sa.text)
 
 def as_json(value: object) -> str:
     """A batch for `json_to_recordset`, or a value for a JSON column."""
-
-    def interval(span: timedelta) -> str:
-        return f"{span.total_seconds():f} seconds"
-
-    return orjson.dumps(value, default=interval).decode()
+    return to_json(value).decode()
 
 
 @contextmanager

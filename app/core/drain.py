@@ -9,6 +9,7 @@ import time
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import ClassVar, Generic, Protocol, TypeVar
 
 import structlog
@@ -90,19 +91,30 @@ async def drain(work: Work[Item, Outcome], seat: Seat) -> Counts:
             return 0
         return min((wait for wait in waits.values() if 0 < wait <= seat.horizon), default=None)
 
+    async def settle_done() -> None:
+        if len(calls) > len(done):
+            await asyncio.sleep(0.005)  # More are about to finish: settle them together.
+        batch, done[:] = done[:], []
+        counts.update(await work.settle(batch))
+
     try:
         while True:
             seat.stirred.clear()
             if done:
-                if len(calls) > len(done):
-                    await asyncio.sleep(0.005)  # More are about to finish: settle them together.
-                batch, done[:] = done[:], []
-                counts += await work.settle(batch)
+                await settle_done()
             wait = None if await seat.should_leave() else await start_due_work()
             if wait is None and not calls and not done and not seat.stirred.is_set():
                 return counts
             if wait != 0 and not done:
                 await seat.wait(wait or 1)
+    except Exception:  # What has been sent is still worth recording, if that can be done.
+        await seat.give_up()
+        if calls:
+            await asyncio.wait(calls)
+        if done:
+            with suppress(Exception):
+                await settle_done()
+        raise
     finally:
         for unfinished in calls:
             unfinished.cancel()

@@ -2,15 +2,16 @@
 
 import resource
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
-import orjson
 from pyreqwest.client import ClientBuilder
 from pyreqwest.exceptions import DetailedPyreqwestError
 
-from app.core.fields import storable
+from app.core.errors import Refusal
+from app.core.fields import parse_json, storable
 
 MAX_ANSWER_BYTES = 8 * 2**20
 
@@ -38,8 +39,8 @@ class Answer:
     def json(self) -> Any:
         """The parsed body, or None if it is not JSON."""
         try:
-            return orjson.loads(self.body) if self.body else None
-        except orjson.JSONDecodeError:
+            return parse_json(self.body) if self.body else None
+        except Refusal:
             return None
 
     def __str__(self) -> str:
@@ -81,7 +82,10 @@ class Http:
                 content = b""
                 if response.get_header("content-length") != "0" and response.status != 204:
                     content = bytes(await response.body_reader.read(MAX_ANSWER_BYTES + 1) or b"")
-                answer = Answer(response.status, content, response.get_header("retry-after"))
+                answer = Answer(response.status, content)
+                if not answer.ok:
+                    with suppress(ValueError):  # It is not ASCII.
+                        answer.retry_after = response.get_header("retry-after")
         except DetailedPyreqwestError as error:
             raise _failure(error) from None
         if len(content) > MAX_ANSWER_BYTES:

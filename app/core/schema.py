@@ -83,7 +83,7 @@ providers = _resource(
     *_queue("providers", "name"),
 )
 targets = _resource("targets")
-agents = _resource("agents")
+agents = _resource("agents", _required("bytes", Integer, "0"))
 policies = _resource("policies", _required("debounce", Interval), Column("lead_from", _Time))
 channels = _resource("channels", _required("types", ARRAY(Text)))
 
@@ -200,10 +200,6 @@ tasks = Table(
     ),
     sa.CheckConstraint("target IS NOT NULL OR vm IS NOT NULL", "tasks_need_a_target_or_vm"),
     sa.CheckConstraint(
-        "jsonb_typeof(model_params) = 'object' AND jsonb_typeof(metadata) = 'object'",
-        "tasks_params_and_metadata_are_objects",
-    ),
-    sa.CheckConstraint(
         "ttl BETWEEN '1 ms' AND '30 days' AND timeout BETWEEN '1 ms' AND '30 days'"
         " AND created_at BETWEEN '1970-01-01Z' AND '3000-01-01Z'",
         "tasks_times_are_sane",
@@ -230,6 +226,7 @@ outbox = Table(
     _required("attempts", Integer, "0"),
     _required("may_have_arrived", Boolean, "false"),
     *_optional(Text, "orphan", "waiting_on", "last_error"),
+    _index("outbox_leased", "lane", where="fence IS NOT NULL"),
 )
 
 # Lifecycle hooks that have fired, for the sweep to act on.

@@ -49,6 +49,9 @@ class Seat:
     async def should_leave(self) -> bool:
         return False
 
+    async def give_up(self) -> None:
+        """Leaves the work of a failing pass to the next tick. A successor now could spin."""
+
     def ask_for_company(self) -> None:
         """Says that there is more work than one pass can take."""
 
@@ -88,6 +91,10 @@ class _SharedSeat(Seat):
         if self._alone and self._limit > 1:
             self._alone = False
             self._hub.wakeups.summon(self._kind)
+
+    async def give_up(self) -> None:
+        self.stirred.clear()
+        await self.leave()
 
     async def leave(self) -> None:
         if self._keeper is None:
@@ -133,7 +140,7 @@ async def seated(hub: Hub, kind: Pass, stopping: Callable[[], bool]) -> AsyncIte
     try:
         yield seat if await seat.take() else None
     except Exception:
-        seat.stirred.clear()  # Leave a failing pass to the next tick, or it would spin.
+        await seat.give_up()
         raise
     finally:
         await seat.leave()

@@ -23,9 +23,9 @@ def _database_url(url: str) -> str:
 
 
 def _token(token: str) -> str:
-    # Flower would read a comma as the end of its password.
-    if len(token) < 8 or not re.fullmatch(r"[!-~]+", token) or "," in token:
-        raise ValueError("use 8 or more ASCII characters, with no space or comma")
+    # It must survive a header, and Flower would read a comma as the end of its password.
+    if not re.fullmatch(r"[!-~][ -~]{6,}[!-~]", token) or "," in token:
+        raise ValueError("use 8 or more ASCII characters, with no comma and no space at either end")
     return token
 
 

@@ -11,8 +11,8 @@ from datetime import datetime
 from typing import Any, Literal
 from urllib.parse import quote
 
-import orjson
 from pydantic import Field, field_validator
+from pydantic_core import to_json
 
 from app.core.errors import Invalid
 from app.core.fields import Model, Secret, SigningSecret, Url
@@ -77,7 +77,7 @@ class Webhook(Channel):
 
     async def send(self, hub: Hub, notification: Notification, now: datetime) -> None:
         payload = {name: getattr(notification, name) for name in ("type", "timestamp", "data")}
-        body = orjson.dumps(payload)
+        body = to_json(payload)
         headers = sign(self.secret, notification.id, int(now.timestamp()), body)
         try:
             answer = await hub.http.request("POST", self.url, headers=headers, body=body)

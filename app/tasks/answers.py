@@ -6,7 +6,7 @@ from email.utils import parsedate_to_datetime
 from enum import StrEnum
 from typing import Any
 
-import orjson
+from pydantic_core import to_json
 
 from app.core.fields import check_json, storable
 from app.core.http import Answer
@@ -56,7 +56,7 @@ def read_batch(answer: Answer, tasks: list[str], now: float) -> list[Outcome]:
         return [read(answer, task, now) for task in tasks]
     document = answer.json()
     results = document.get("results", {}) if isinstance(document, dict) else {}
-    if not isinstance(results, dict):
+    if not isinstance(results, dict) or (document is None and answer.body.startswith(b"{")):
         return [_MALFORMED] * len(tasks)
     return [
         _read_entry(results[task], task, now) if task in results else ACCEPTED for task in tasks
@@ -67,7 +67,7 @@ def _read_entry(entry: Any, task: str, now: float) -> Outcome:
     status = entry.get("status", 200) if isinstance(entry, dict) else None
     if not isinstance(status, int):
         return _MALFORMED
-    return read(Answer(status, orjson.dumps(entry), str(entry.get("retry_after"))), task, now)
+    return read(Answer(status, to_json(entry), str(entry.get("retry_after"))), task, now)
 
 
 def _news(task: str, answer: Any) -> Ending | SignOfLife | None:
@@ -80,7 +80,7 @@ def _news(task: str, answer: Any) -> Ending | SignOfLife | None:
     reason = answer.get("reason") or (None if state == "succeeded" else "no reason given")
     ending = Ending(task, state, reason and storable(str(reason), 1000))
     try:
-        if len(orjson.dumps(check_json(answer.get("result")))) > MAX_RESULT_BYTES:
+        if len(to_json(check_json(answer.get("result")))) > MAX_RESULT_BYTES:
             raise ValueError("it is over the limit of 1 MiB")
         ending.result = answer.get("result")
     except ValueError as error:

@@ -1,11 +1,13 @@
 """Hands tasks to their executor, built from the database the same way every time."""
 
+import asyncio
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import orjson
 
+from app.core.errors import Invalid
 from app.core.http import HttpError
 from app.core.hub import Hub, Signer
 from app.guest.protocol import sign
@@ -102,6 +104,11 @@ async def send(hub: Hub, parcel: Parcel) -> list[Outcome]:
     except HttpError as error:
         failure = Outcome(Result.FAILING, None, str(error), None, error.may_have_arrived)
         return [failure] * len(parcel.items)
+    if answer.status == 413 and (half := len(parcel.items) // 2):  # Too much at once for a proxy.
+        parts = slice(half), slice(half, None)
+        halves = (Parcel(parcel.lane, parcel.items[p], parcel.bodies[p], target) for p in parts)
+        early, late = await asyncio.gather(*(send(hub, part) for part in halves))
+        return early + late
     if target.batch_size:
         return answers.read_batch(answer, [item.task for item in parcel.items], first.now)
     return [answers.read(answer, first.task, first.now)]
@@ -131,7 +138,13 @@ def _obstacle(item: Delivery) -> Outcome | None:
         return Outcome(Result.UNNEEDED)  # The executor has been heard from since.
     if ending := _ending(item):
         return Outcome(Result.UNDELIVERABLE, ending)
-    return Outcome(Result.VM_ASLEEP) if item.vm and item.vm_state != "running" else None
+    if item.vm and item.vm_state != "running":
+        return Outcome(Result.VM_ASLEEP)
+    try:
+        targets.read(item.destination)
+    except Invalid as error:
+        return Outcome(Result.FAILING, error=f"its target's settings cannot be read: {error}")
+    return None
 
 
 def _ending(item: Delivery) -> Ending | None:

@@ -16,12 +16,18 @@ from app.tasks import outbox, transitions
 from app.tasks.answers import Outcome, Result
 from app.tasks.delivery import Delivery, Parcel, pack, send
 from app.tasks.transitions import Ending, SignOfLife
-from app.vms import signals
-from app.vms.debounce import Signal
 
 log = structlog.get_logger()
 
 _WAITING_ON = {Result.BUSY: "target_busy", Result.FAILING: "retry", Result.VM_ASLEEP: "vm"}
+
+# It waits for no lock, which a caller's open transaction may hold: the task will be back.
+_WAKE = """
+SELECT ebbtide.signal(ARRAY(
+    SELECT id FROM ebbtide.vms WHERE id = ANY(:vms) AND desired = 'sleeping'
+    FOR NO KEY UPDATE SKIP LOCKED
+), false, 'a task', NULL)
+"""
 
 
 class Dispatcher(Work[Parcel, list[Outcome]]):
@@ -78,9 +84,7 @@ class Dispatcher(Work[Parcel, list[Outcome]]):
 
     async def _wake_vms(self, settled: Sequence[tuple[Delivery, Outcome]]) -> None:
         if asleep := {i.vm for i, o in settled if i.vm and o.result is Result.VM_ASLEEP}:
-            await signals.record(
-                self.hub, Signal.KEEP_AWAKE, [*asleep], "a task", debounced=False, reported=False
-            )
+            await self.hub.db.run(_WAKE, vms=[*asleep])
             self.hub.wakeups.wake(Pass.POWER)
 
 

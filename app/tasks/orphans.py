@@ -5,6 +5,7 @@ them again and decides: of two racing sweeps one gets each task, and a task that
 """
 
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
@@ -13,6 +14,7 @@ import structlog
 from app.core import outage
 from app.core.database import Row, as_json
 from app.core.durations import format_duration, roughly
+from app.core.errors import Invalid
 from app.core.hub import Hub
 from app.core.metrics import ORPHANS_DISCOVERED
 from app.core.passes import Counts, Pass
@@ -51,13 +53,16 @@ WITH checked AS (
         rescued_at = CASE c.orphan WHEN 'silent' THEN ebbtide.now() ELSE rescued_at END
     FROM json_to_recordset(:checks) AS c(task uuid, check_at timestamptz, orphan text)
     WHERE t.id = c.task
-    RETURNING t.id, c.orphan, ebbtide.lane(target, vm) AS lane, octet_length(prompt) AS bytes
+    RETURNING t.id, c.orphan, ebbtide.lane(target, vm) AS lane,
+        CASE WHEN c.orphan IS NOT NULL THEN ebbtide.weight(prompt, model_params, metadata,
+            (SELECT bytes FROM ebbtide.agents WHERE name = agent)) END AS weight
 )
 INSERT INTO ebbtide.outbox (task, lane, weight, orphan, due_at)
-SELECT id, CASE orphan WHEN 'silent' THEN 'rescue:' ELSE '' END || lane, ebbtide.weight(bytes),
-    orphan, ebbtide.now()
+SELECT id, CASE orphan WHEN 'silent' THEN 'rescue:' ELSE '' END || lane, weight, orphan,
+    ebbtide.now()
 FROM checked WHERE orphan IS NOT NULL
-ON CONFLICT (task) DO UPDATE SET due_at = excluded.due_at WHERE outbox.fence IS NULL
+ON CONFLICT (task) DO UPDATE SET lane = excluded.lane, orphan = excluded.orphan,
+    due_at = CASE WHEN outbox.fence IS NULL THEN excluded.due_at ELSE outbox.due_at END
 """
 
 
@@ -103,7 +108,8 @@ def judge(task: Row, settings: Settings, grace_ends: datetime | None) -> Check |
         return _judge_queued(task, settings.orphan_grace)
     patience = settings.heartbeat_timeout
     if task.destination:
-        patience = targets.read(task.destination).patience(settings)
+        with suppress(Invalid):  # Its rescue will say so.
+            patience = targets.read(task.destination).patience(settings)
     return _judge_accepted(task, patience, grace_ends)
 
 

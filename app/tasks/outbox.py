@@ -29,21 +29,34 @@ FROM ebbtide.targets WHERE name = ANY(:names)
 """
 
 # A row that still has a fence was claimed by a worker that never came back, and may have sent it.
+# So at a full target it goes first, or its run would be one too many.
+_LAPSED_FIRST = """
+UPDATE ebbtide.outbox SET due_at = (SELECT min(due_at) FROM ebbtide.outbox head
+    WHERE head.lane = outbox.lane) - interval '1 us'
+WHERE task = ANY(ARRAY(
+    SELECT task FROM ebbtide.outbox WHERE fence IS NOT NULL AND due_at <= ebbtide.now()
+        AND lane = ANY(:lanes) FOR NO KEY UPDATE SKIP LOCKED
+))
+"""
+
+# Each lane fills its room by weight, and the claim as a whole keeps to the sum of them.
 _CLAIM = f"""
 WITH due AS (
-    SELECT task, lane, sum(weight) OVER (PARTITION BY lane ORDER BY due_at, task) - weight AS ahead
-    FROM ebbtide.outbox WHERE task = ANY({due_rows("outbox", "task")})
+    SELECT task, lane, weight,
+        sum(weight) OVER (PARTITION BY lane ORDER BY due_at, task) - weight AS ahead
+    FROM ebbtide.outbox WHERE task = ANY(<due rows>)
+), fitting AS (
+    SELECT task, sum(weight) OVER (ORDER BY ahead, task) - weight AS ahead
+    FROM due JOIN json_each_text(:room) room ON room.key = lane
+    WHERE ahead < CAST(room.value AS int)
 ), claimed AS (
     UPDATE ebbtide.outbox SET due_at = ebbtide.now() + :lease, fence = {NEW_FENCE},
         attempts = attempts + 1, may_have_arrived = may_have_arrived OR fence IS NOT NULL
-    WHERE task = ANY(ARRAY(
-        SELECT task FROM due JOIN json_each_text(:room) room ON room.key = lane
-        WHERE ahead < CAST(room.value AS int)
-    ))
+    WHERE task = ANY(ARRAY(SELECT task FROM fitting WHERE ahead < :total))
     RETURNING *
 )
 SELECT o.task, o.lane, o.fence, o.weight, o.attempts, o.orphan, o.may_have_arrived, o.last_error,
-    o.lane = ANY(:probes), t.state, t.rescues, date_part('epoch', ebbtide.now() - t.created_at),
+    CAST(:probe AS boolean), t.state, t.rescues, date_part('epoch', ebbtide.now() - t.created_at),
     t.state = 'queued' AND t.created_at + t.ttl <= ebbtide.now(), date_part('epoch', ebbtide.now()),
     t.prompt, CAST(coalesce(a.spec->'model_params' || t.model_params, t.model_params) AS text),
     CAST(t.metadata AS text), t.target, {DESTINATION}, t.agent,
@@ -54,6 +67,10 @@ SELECT o.task, o.lane, o.fence, o.weight, o.attempts, o.orphan, o.may_have_arriv
            FROM ebbtide.vms WHERE id = t.vm)
 FROM claimed o JOIN ebbtide.tasks t ON t.id = o.task LEFT JOIN ebbtide.agents a ON a.name = t.agent
 """
+
+_CLAIM_OLDEST = _CLAIM.replace("<due rows>", due_rows("outbox", "task"))
+# Tasks that fail by a fault of their own must not keep a healthy target's breaker open.
+_CLAIM_PROBES = _CLAIM.replace("<due rows>", due_rows("outbox", "task", order="attempts, due_at"))
 
 _ACCEPT = """
 WITH handed AS (
@@ -97,15 +114,23 @@ UPDATE ebbtide.outbox SET due_at = ebbtide.now() WHERE task = ANY(ARRAY(
 
 async def claim(tx: Transaction, room: Room, lease: timedelta) -> list[Delivery]:
     room, probes = await breakers.admit(tx, await _within_limits(tx, room), lease)
-    rows = await tx.all(_CLAIM, room=encode(room), probes=probes, lease=lease)
-    return [*map(Delivery._make, rows)]
+    usual = {lane: size for lane, size in room.items() if size > 0 and lane not in probes}
+    claimed: list[Delivery] = []
+    for sql, lanes in ((_CLAIM_OLDEST, usual), (_CLAIM_PROBES, dict.fromkeys(probes, 1))):
+        if lanes:
+            params = {"room": encode(lanes), "total": sum(lanes.values()), "lease": lease}
+            claimed += map(Delivery._make, await tx.all(sql, probe=lanes is not usual, **params))
+    return claimed
 
 
 async def _within_limits(tx: Transaction, room: Room) -> Room:
     names = [lane.removeprefix("target:") for lane in room if lane.startswith("target:")]
     # Counting in a second statement sees what the lock's last holder claimed.
     limited = await tx.column(_LOCK_LIMITED, names=names) if names else []
-    left = await tx.all(_PLACES_LEFT, names=limited) if limited else ()
+    if not limited:
+        return room
+    await tx.run(_LAPSED_FIRST, lanes=[f"target:{name}" for name in limited])
+    left = await tx.all(_PLACES_LEFT, names=limited)
     return {**room, **{lane: min(room[lane], places) for lane, places in left}}
 
 

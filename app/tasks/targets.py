@@ -15,6 +15,13 @@ from app.core.settings import Settings
 
 _MAX_SETTINGS_BYTES = 256 * 1024
 
+_CHECK_ACCEPTED = """
+UPDATE ebbtide.tasks SET check_at = ebbtide.now() WHERE id = ANY(ARRAY(
+    SELECT id FROM ebbtide.tasks WHERE target = :name AND state IN ('dispatched', 'running')
+    FOR NO KEY UPDATE SKIP LOCKED
+))
+"""
+
 
 _parsed_timer = lru_cache(parse_timer)
 
@@ -53,6 +60,8 @@ class Targets(Resource[Target]):
     async def after_put(self, tx: Transaction, name: str, old: Target | None, new: Target) -> None:
         if old and (old.url, old.secret) != (new.url, new.secret):
             await self.after_delete(tx, name)
+        if old and old.heartbeat_timeout != new.heartbeat_timeout:
+            await tx.run(_CHECK_ACCEPTED, name=name)
         tx.wake(Pass.DELIVER)
 
     async def after_delete(self, tx: Transaction, name: str) -> None:
@@ -64,6 +73,9 @@ class Targets(Resource[Target]):
 class Agents(Resource[Agent]):
     noun, table, spec_type = "agent", schema.agents, Agent
     command = "agents"  # `ebbtide agent` is the process.
+
+    def columns(self, spec: Agent) -> dict[str, Any]:
+        return {"bytes": len(spec.model_dump_json().encode())}
 
 
 targets, agents = Targets(), Agents()

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 from sqlalchemy.exc import IntegrityError
 
+from app.core import breakers
 from app.core.database import Row, Transaction, as_json
 from app.core.errors import Conflict, Invalid
 from app.core.fields import Labels, Line, Model, Moment, Name, SigningSecret, Text, Url
@@ -122,6 +123,8 @@ async def register(
             updated = await tx.column(_UPDATE, vms=given)
         except IntegrityError:
             raise Conflict("two VMs of one provider cannot have the same ref") from None
+        # A VM's executor may have changed, so it gets a fresh chance.
+        await breakers.close(tx, *(f"vm:{id}" for id in updated))
         events += [_event("vm.updated", rows[id], actor) for id in updated]
 
     await emit(tx, *events)

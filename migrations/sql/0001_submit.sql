@@ -1,5 +1,16 @@
 -- The rules for accepting a task. POST /v1/tasks and ebbtide.submit_task both come through here.
 
+-- What is wrong with a task's metadata or model_params, or NULL. Past these, no worker could read it.
+CREATE FUNCTION ebbtide.object_fault(given jsonb) RETURNS text LANGUAGE sql IMMUTABLE AS $$
+    SELECT CASE
+        WHEN jsonb_typeof(given) <> 'object' THEN 'must be a JSON object'
+        WHEN given @? 'strict $.**{65}' THEN 'JSON may be nested at most 64 deep'
+        WHEN given @? 'strict $.** ? (@.type() == "number" && @.abs() >= 1e308)'
+            THEN 'a number must be smaller than 1e308'
+        WHEN octet_length(given::text) > 262144 THEN 'is over the limit of 256 KiB'
+    END
+$$;
+
 -- What is wrong with the form of a task, or NULL.
 CREATE FUNCTION ebbtide.task_fault(task jsonb) RETURNS text LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
@@ -23,12 +34,8 @@ BEGIN
     FOREACH field IN ARRAY fields[2:] LOOP
         CONTINUE WHEN task->>field IS NULL;
         IF field IN ('model_params', 'metadata') THEN
-            IF jsonb_typeof(task->field) <> 'object' THEN
-                RETURN field || ': must be a JSON object';
-            ELSIF octet_length(task->>field) > 262144 THEN
-                RETURN field || ': is over the limit of 256 KiB';
-            ELSIF jsonb_path_exists(task->field, 'strict $.**{65}') THEN
-                RETURN field || ': JSON may be nested at most 64 deep';
+            IF ebbtide.object_fault(task->field) IS NOT NULL THEN
+                RETURN field || ': ' || ebbtide.object_fault(task->field);
             END IF;
         ELSIF field IN ('ttl', 'timeout') THEN
             IF (ebbtide.duration(task->>field) <= '30 days') IS NOT TRUE THEN
@@ -50,12 +57,35 @@ BEGIN
     RETURN NULL;
 END $$;
 
+-- A plain INSERT is held to the same limits, so that no row can poison a pass.
+CREATE FUNCTION ebbtide.check_task() RETURNS trigger LANGUAGE plpgsql AS $$
+DECLARE
+    fault text := coalesce(
+        'metadata: ' || ebbtide.object_fault(NEW.metadata),
+        'model_params: ' || ebbtide.object_fault(NEW.model_params),
+        CASE WHEN octet_length(NEW.prompt) > 1048576 THEN 'prompt: is over the limit of 1 MiB' END,
+        CASE WHEN greatest(length(NEW.target), length(NEW.vm), length(NEW.agent)) > 255
+             THEN 'a name is at most 255 characters' END);
+BEGIN
+    IF fault IS NOT NULL THEN
+        PERFORM ebbtide.refuse(422, fault);
+    END IF;
+    RETURN NEW;
+END $$;
+
+-- Only submit_tasks, which has checked already, sets a time for the first look.
+CREATE TRIGGER tasks_limits BEFORE INSERT ON ebbtide.tasks
+FOR EACH ROW WHEN (NEW.check_at <= ebbtide.now()) EXECUTE FUNCTION ebbtide.check_task();
+
 CREATE FUNCTION ebbtide.lane(target text, vm text) RETURNS text LANGUAGE sql IMMUTABLE
 AS $$ SELECT coalesce('target:' || target, 'vm:' || vm) $$;
 
 -- A delivery takes one place in its lane for each 64 KiB, which bounds a worker's memory.
-CREATE FUNCTION ebbtide.weight(bytes int) RETURNS int LANGUAGE sql IMMUTABLE
-AS $$ SELECT 1 + bytes / 65536 $$;
+CREATE FUNCTION ebbtide.weight(prompt text, model_params jsonb, metadata jsonb, agent_bytes int)
+RETURNS int LANGUAGE sql IMMUTABLE AS $$
+    SELECT 1 + (octet_length(prompt) + octet_length(model_params::text)
+        + octet_length(metadata::text) + coalesce(agent_bytes, 0)) / 65536
+$$;
 
 -- Accepts all of a JSON array of tasks, or none. Returns them in the order given.
 CREATE FUNCTION ebbtide.submit_tasks(batch jsonb) RETURNS TABLE (id uuid, state text, created boolean)
@@ -102,11 +132,12 @@ BEGIN
         ORDER BY t.idempotency_key, n  -- Two batches that share keys cannot deadlock.
         ON CONFLICT (idempotency_key) WHERE idempotency_key IS NOT NULL DO NOTHING
         RETURNING tasks.id, ebbtide.lane(target, vm) AS lane,
-            octet_length(prompt) + pg_column_size(model_params) + pg_column_size(metadata) AS bytes
+            ebbtide.weight(prompt, model_params, metadata, CASE WHEN agent IS NOT NULL
+                THEN (SELECT bytes FROM ebbtide.agents WHERE name = agent) END) AS weight
     ), queued AS (
         -- A microsecond apart, so that a batch is delivered in order.
         INSERT INTO ebbtide.outbox (task, lane, weight, due_at)
-        SELECT stored.id, lane, ebbtide.weight(bytes),
+        SELECT stored.id, lane, weight,
             ebbtide.now() - (size - row_number() OVER (ORDER BY stored.id)) * interval '1 us'
         FROM stored RETURNING task
     )

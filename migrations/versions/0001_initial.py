@@ -40,7 +40,9 @@ FUNCTIONS = [
     "fingerprint",
     "weight",
     "lane",
+    "check_task",
     "task_fault",
+    "object_fault",
     "signal",
     "refuse",
     "duration",
@@ -77,6 +79,7 @@ def create_tables() -> None:
         sa.Column("name", KEY, nullable=False),
         sa.Column("spec", JSONB, nullable=False),
         sa.Column("updated_at", TIME, server_default=NOW, nullable=False),
+        sa.Column("bytes", sa.Integer(), server_default=sa.text("0"), nullable=False),
         sa.PrimaryKeyConstraint("name"),
         schema="ebbtide",
     )
@@ -248,10 +251,6 @@ def create_tables() -> None:
         sa.Column("detail", sa.Text()),
         sa.Column("progress", JSONB),
         sa.Column("result", JSONB),
-        sa.CheckConstraint(
-            "jsonb_typeof(model_params) = 'object' AND jsonb_typeof(metadata) = 'object'",
-            name="tasks_params_and_metadata_are_objects",
-        ),
         sa.CheckConstraint(
             "state IN ('queued', 'dispatched', 'running') OR state IN ('succeeded', 'failed', 'cancelled', 'expired')",
             name="tasks_state",
@@ -489,6 +488,13 @@ def create_tables() -> None:
         ["lane", "due_at"],
         schema="ebbtide",
         postgresql_where=sa.text("due_at IS NOT NULL"),
+    )
+    op.create_index(
+        "outbox_leased",
+        "outbox",
+        ["lane"],
+        schema="ebbtide",
+        postgresql_where=sa.text("fence IS NOT NULL"),
     )
     op.create_table(
         "recycles",

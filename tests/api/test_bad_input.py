@@ -48,8 +48,9 @@ BAD_FIELDS = [
     *((call, field, [DEEP], "64 deep") for call, field in [
         (TASK, "metadata"), (TASK, "model_params"), (AGENT, "model_params"), (RESULT, "result"),
     ]),
-    (VM, "hourly_cost", ["1e300", "9" * 30, "-1"], "hourly_cost"),
-    (TASK, "metadata", ['{"n": 1e999999}'], "JSON"),
+    (VM, "hourly_cost", ["1e300", "1e999", "9" * 30, "-1"], "hourly_cost"),
+    (TASK, "metadata", ['{"n": 1e999999}'], "overflows"),
+    (TASK, "metadata", ['{"n": 1e999}'], "smaller than 1e308"),
     (TASK, "prompt", [f'"{"é" * 2**19}x"'], "1 MiB"),
     (TASK, "metadata", [f'{{"a": "{"x" * 2**18}"}}'], "256 KiB"),
     (TASK, "idempotency_key", [f'"{"x" * 256}"'], "255"),
@@ -66,7 +67,7 @@ BAD_FIELDS = [
 
 NOT_JSON = [
     *(b'{"a":', b"{'a': 1}", b"a=1", b'{"a": 1} x', b'{"a": "\xff"}', b'{"a": "\x00"}'),
-    *(b'{"a": NaN}', b'{"a": 1e999}', f'{{"a": {HALF}}}'.encode(), f"{{{HALF}: 1}}".encode()),
+    *(b'{"a": NaN}', f'{{"a": {HALF}}}'.encode(), f"{{{HALF}: 1}}".encode()),
     b"[" * 5000 + b"]" * 5000,
 ]
 

@@ -84,3 +84,10 @@ async def test_the_real_edge_runs_what_it_has_room_for_and_the_rest_later(
             return all(found) and found
 
         assert await eventually(results) == ["ab", "cd", "ef", "gh"]
+
+
+async def test_a_batch_too_large_for_a_proxy_goes_again_in_halves(fleet, executor, submit):
+    executor.answer = lambda post: 413 if len(post["deliveries"]) > 1 else 200
+    await submit(*"abc")
+
+    assert await fleet.run(Pass.DELIVER) == {"delivered": 3}

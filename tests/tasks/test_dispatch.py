@@ -6,6 +6,8 @@ import pytest
 from aiohttp import web
 from standardwebhooks import Webhook
 
+from app.core import breakers
+from app.core.breakers import Report
 from app.core.passes import Pass
 from app.local.ports import free_port
 from app.tasks.dispatch import Dispatcher
@@ -84,7 +86,13 @@ async def test_a_busy_target_is_waited_for_and_its_breaker_stays_shut(fleet, exe
 
 async def test_retry_after_may_be_a_date_or_nonsense(fleet, executor, clock):
     later = format_datetime(await clock.now() + timedelta(minutes=10), usegmt=True)
-    waits = {later: (580, 600), "soon": (-20, 1), "9" * 400: (3580, 3600), "-5": (-20, 1)}
+    waits = {
+        later: (580, 600),
+        "soon": (-20, 1),
+        "9" * 400: (3580, 3600),
+        "-5": (-20, 1),
+        "é": (-20, 1),
+    }
     executor.answer = lambda task: web.Response(status=429, headers={"retry-after": task["prompt"]})
     ids = {header: await fleet.submit(header) for header in waits}
 
@@ -244,3 +252,73 @@ async def test_signatures_follow_the_databases_clock_and_not_the_workers(fleet, 
 
     signed_at = int(executor.raw[0][0]["webhook-timestamp"])
     assert abs(signed_at - (await clock.now()).timestamp()) < 60
+
+
+async def test_a_callers_open_transaction_holds_up_no_other_task(fleet, hub, executor):
+    vm = await fleet.add_vm()
+    await fleet.post(f"vms/{vm}/sleep")
+    await fleet.settle()
+    await fleet.submit(vm=vm, target="pool")
+    unrelated = await fleet.submit()
+
+    async with hub.db.transaction() as tx:
+        await tx.run("SELECT FROM ebbtide.vms FOR UPDATE")
+        await fleet.run(Pass.DELIVER)
+
+    assert (await fleet.task(unrelated)).state == "dispatched"
+
+
+async def test_tasks_that_always_fail_do_not_keep_a_good_one_waiting(fleet, executor, clock):
+    executor.answer = lambda task: 200 if task["prompt"] == "good" else 500
+    await submit_many(fleet, 10)
+    await fleet.run(Pass.DELIVER)
+    await clock.advance("5s")
+    good = await fleet.submit("good")
+
+    await fleet.run(Pass.DELIVER)
+
+    assert (await fleet.task(good)).state == "dispatched"
+
+
+async def test_at_a_full_target_a_dead_workers_task_goes_first(fleet, hub, executor, clock):
+    await fleet.put("targets/pool", url=executor.url, secret=executor.secret, max_in_flight=1)
+    first, *_ = await submit_many(fleet, 3)
+    await Dispatcher(hub).claim({"target:pool": 10})
+    await clock.advance("16s")
+
+    await fleet.run(Pass.DELIVER)
+
+    assert [delivery["hub_task_id"] for delivery in executor.received] == [first]
+
+
+async def test_an_agents_size_and_many_lanes_count_towards_a_claims_bound(fleet, hub, executor):
+    await fleet.put("agents/wordy", system_prompt="x" * 200_000)
+    for n in range(8):
+        await fleet.put(f"targets/t{n}", url=executor.url, secret=executor.secret)
+        await fleet.submit(target=f"t{n}", agent="wordy")
+
+    assert len(await Dispatcher(hub).claim({f"target:t{n}": 1 for n in range(8)})) == 2
+
+
+async def test_an_unreadable_target_holds_up_only_its_own_tasks(fleet, hub, executor):
+    await fleet.put("targets/odd", url=executor.url, secret=executor.secret)
+    odd, fine = await fleet.submit(target="odd"), await fleet.submit()
+    await hub.db.run("""UPDATE ebbtide.targets SET spec = '{"new": 1}' WHERE name = 'odd'""")
+
+    await fleet.run(Pass.DELIVER)
+
+    assert "settings cannot be read" in (await fleet.task(odd)).last_error
+    assert (await fleet.task(fine)).state == "dispatched"
+
+
+async def test_passes_with_opposite_news_of_two_targets_do_not_deadlock(hub):
+    async def record(mended, failing):
+        async with hub.db.transaction() as tx:
+            reports = [Report(mended, False, answered=True), Report(failing, False, error="down")]
+            await breakers.record(tx, reports)
+
+    for _ in range(30):
+        await breakers.trip(hub.db, "a", "down"), await breakers.trip(hub.db, "b", "down")
+        await asyncio.gather(record("a", "b"), record("b", "a"))
+
+        assert await hub.db.value("SELECT count(*) FROM ebbtide.breakers") >= 1

@@ -5,6 +5,7 @@ from prometheus_client import REGISTRY
 from structlog.testing import capture_logs
 
 from app.core import outage
+from app.core.errors import Invalid
 from app.core.passes import Pass
 from app.tasks import transitions
 from app.tasks.transitions import Ending
@@ -177,3 +178,36 @@ async def test_a_task_that_ends_during_the_sweep_stays_ended(fleet, hub, clock, 
 
     assert [(await fleet.task(id)).state for id in (ending, ended_later)] == [state, state]
     assert len(executor.received) == 2
+
+
+@pytest.mark.parametrize("metadata", ['{"n": 1e400}', '{"a":' * 300 + "1" + "}" * 300, "[]"])
+async def test_a_row_that_would_poison_the_sweep_cannot_be_inserted(hub, metadata):
+    with pytest.raises(Invalid, match=r"^metadata: "):
+        await hub.db.run(
+            "INSERT INTO ebbtide.tasks (target, prompt, metadata) VALUES ('pool', 'x', :metadata)",
+            metadata=metadata,
+        )
+
+
+async def test_a_leftover_retry_at_a_full_target_does_not_block_a_rescue(fleet, clock, executor):
+    await fleet.put("targets/pool", url=executor.url, secret=executor.secret, max_in_flight=1)
+    executor.answer = 502
+    id = await dispatched(fleet)
+    await fleet.post(f"tasks/{id}/heartbeat")
+    executor.answer = {"state": "succeeded"}
+
+    await clock.advance("91s")
+    await fleet.settle()
+
+    assert (await fleet.task(id)).state == "succeeded"
+
+
+async def test_turning_heartbeats_on_reaches_tasks_already_accepted(fleet, clock, executor):
+    target = {"url": executor.url, "secret": executor.secret}
+    await fleet.put("targets/pool", **target, heartbeat_timeout="off")
+    await dispatched(fleet)
+    await fleet.put("targets/pool", **target, heartbeat_timeout="30s")
+
+    await clock.advance("31s")
+
+    assert (await fleet.run(Pass.ORPHANS))["discovered"] == 1

@@ -1,4 +1,5 @@
 import asyncio
+import json
 
 from app.core.passes import Pass
 
@@ -100,3 +101,16 @@ async def test_tasks_are_listed_newest_first_by_page_and_by_metadata(fleet, api)
     assert (first + (await listed(f"cursor={cursor}"))[0]) == ids[::-1]
     assert await listed("metadata=run=42") == ([ids[1], ids[0]], None)
     assert await listed("metadata=run=a=b&state=queued") == ([ids[3]], None)
+
+
+async def test_large_integers_stay_exact_and_endless_numbers_are_refused(fleet, api, inbox):
+    await fleet.add_channel(inbox)
+    id = await fleet.submit(metadata={"n": 2**70 + 1})
+    refused = await api.post(f"/v1/tasks/{id}/complete", data='{"result": 1e400}')
+    await fleet.post(f"tasks/{id}/complete", result=2**70 + 3)
+    await fleet.settle()
+
+    shown = json.loads((await api.get(f"/v1/tasks/{id}")).body)
+    assert (shown["metadata"], shown["result"]) == ({"n": 2**70 + 1}, 2**70 + 3)
+    assert json.loads(inbox.raw[0][1])["data"]["metadata"] == {"n": 2**70 + 1}
+    assert refused.status in (400, 422)

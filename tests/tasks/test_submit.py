@@ -31,6 +31,7 @@ FAULTS = [
     ({"model_params": [1]}, "model_params: must be a JSON object"),
     ({"metadata": {"a": "x" * 2**18}}, "metadata: is over the limit"),
     ({"metadata": nested(65)}, "nested at most 64 deep"),
+    ({"metadata": {"n": 10**308}}, "metadata: a number must be smaller than 1e308"),
     ({"idempotency_key": ""}, "idempotency_key: must be a string of 1 to 255"),
     ({"ttl": 30}, "ttl: 30 is not a duration"),
     ({"ttl": "0s"}, "such as 500ms, 90s, 1h30m or 3d"),

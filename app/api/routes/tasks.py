@@ -9,8 +9,8 @@ from pydantic import BaseModel
 from app.access.tokens import Caller, Scope
 from app.api.auth import READERS, Admin, Submitter, TheHub, allow
 from app.api.intake import json_router
-from app.core.errors import Invalid, Refusal
-from app.core.fields import Line, Model, TaskId, json_within
+from app.core.errors import Invalid
+from app.core.fields import Line, Model, TaskId, json_within, parse_json
 from app.tasks import service, views
 from app.tasks.transitions import MAX_RESULT_BYTES, Ending, TerminalState
 from app.tasks.views import TaskFilter, TaskPage, TaskState, TaskView
@@ -73,14 +73,6 @@ _TASKS = {"type": "array", "items": _TASK, "maxItems": 1000}
 _BATCH = {"type": "object", "required": ["tasks"], "properties": {"tasks": _TASKS}}
 
 
-async def _checked_json(request: Request) -> tuple[bytes, Any]:
-    body = await request.body()
-    try:
-        return body, orjson.loads(body)
-    except orjson.JSONDecodeError as error:
-        raise Refusal(f"the body is not valid JSON: {error}") from None
-
-
 @router.post(
     "/tasks",
     status_code=201,
@@ -88,7 +80,7 @@ async def _checked_json(request: Request) -> tuple[bytes, Any]:
     responses={200: {"model": Accepted, "description": "The task of this idempotency key"}},
 )
 async def submit_task(hub: TheHub, _: Submitter, request: Request, response: Response) -> Accepted:
-    body, _data = await _checked_json(request)
+    parse_json(body := await request.body())
     (task,) = await service.submit(hub, body)
     response.status_code = 201 if task.created else 200
     return Accepted(id=task.id, state=task.state)
@@ -99,7 +91,7 @@ async def submit_task(hub: TheHub, _: Submitter, request: Request, response: Res
 )
 async def submit_tasks(hub: TheHub, _: Submitter, request: Request) -> Response:
     """All of them are accepted, or none."""
-    body, data = await _checked_json(request)
+    data = parse_json(body := await request.body())
     if not isinstance(data, dict) or data.keys() != {"tasks"}:
         raise Invalid('a batch is {"tasks": [...]}, with no other field')
     tasks = [
