@@ -85,7 +85,7 @@ async def drain(work: Work[Item, Outcome], seat: Seat) -> Counts:
         for item in items:
             load.add(item.lane, work.weight(item))
             calls.add(asyncio.create_task(call(item, lease_ends)))
-        if sum(map(work.weight, items)) >= work.lane_width // 2:
+        if sum(map(work.weight, items)) >= work.lane_width // 4:
             seat.ask_for_company()
         if items:
             return 0

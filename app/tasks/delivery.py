@@ -57,7 +57,6 @@ class Parcel:
     target: Target | None = None
     withheld: Outcome | None = None
     size: int = 0
-    weight: int = 0
 
 
 def callback_token(signer: Signer, task: str) -> str:
@@ -69,7 +68,7 @@ def pack(claimed: Iterable[Delivery], signer: Signer, public_url: str) -> list[P
     filling: dict[str, Parcel] = {}
     for item in claimed:
         if withheld := _obstacle(item):
-            parcels.append(Parcel(item.lane, [item], [], None, withheld, weight=item.weight))
+            parcels.append(Parcel(item.lane, [item], [], withheld=withheld))
             continue
         target = targets.read(item.destination)
         body = _body(item, target, signer, public_url)
@@ -84,7 +83,6 @@ def pack(claimed: Iterable[Delivery], signer: Signer, public_url: str) -> list[P
         parcel.items.append(item)
         parcel.bodies.append(body)
         parcel.size += len(body)
-        parcel.weight += item.weight
     return parcels
 
 

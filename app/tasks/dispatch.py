@@ -36,7 +36,8 @@ class Dispatcher(Work[Parcel, list[Outcome]]):
     lane_width = 1024
 
     def weight(self, item: Parcel) -> int:
-        return item.weight
+        """As in the outbox, but a task that shares a POST needs no connection of its own."""
+        return 1 + item.size // 65_536 + len(item.items) // 4
 
     async def claim(self, room: Room) -> Sequence[Parcel]:
         signer = await self.hub.signer()
