@@ -1,6 +1,5 @@
-"""PgQueuer at its best here: two processes, asyncpg, uvloop and large batches, on logged tables."""
+"""PgQueuer at its best here: two processes, asyncpg, uvloop and batches, on logged tables."""
 
-import os
 import sys
 import time
 from contextlib import contextmanager
@@ -11,8 +10,8 @@ from pgqueuer import AsyncpgDriver, PgQueuer, Queries
 
 from benchmarks.peers.work import poster
 
-BATCH_SIZE = int(os.environ.get("PGQUEUER_BATCH", 250))
-IN_FLIGHT = int(os.environ.get("PGQUEUER_IN_FLIGHT", 1000))
+# The fastest of batches from 50 to 1,000, with 200 to 2,000 in flight or no limit.
+BATCH_SIZE, IN_FLIGHT = 100, 500
 UNFINISHED = "SELECT EXISTS (SELECT FROM pgqueuer)"
 
 
@@ -58,7 +57,7 @@ async def work(database_url, url, client):
         await post(url, job.id, job.payload.decode())
 
     print("ready", flush=True)
-    await queuer.run(batch_size=BATCH_SIZE, max_concurrent_tasks=IN_FLIGHT or None)
+    await queuer.run(batch_size=BATCH_SIZE, max_concurrent_tasks=IN_FLIGHT)
 
 
 if __name__ == "__main__":

@@ -31,7 +31,7 @@ BEGIN
         RETURN 'target: give a target, a vm or both';
     END IF;
 
-    FOREACH field IN ARRAY fields[2:] LOOP
+    FOREACH field IN ARRAY CASE WHEN task ?| fields[4:] THEN fields[2:] ELSE '{target,vm}' END LOOP
         CONTINUE WHEN task->>field IS NULL;
         IF field IN ('model_params', 'metadata') THEN
             IF ebbtide.object_fault(task->field) IS NOT NULL THEN
@@ -94,6 +94,7 @@ LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     size int := CASE WHEN jsonb_typeof(batch) = 'array' THEN jsonb_array_length(batch) END;
     prefix text := CASE WHEN size > 1 THEN 'tasks.%s.' ELSE '' END;
+    with_vms boolean := batch @? '$[*].vm';
     ids uuid[];
     fresh uuid[];
     fault record;
@@ -102,21 +103,25 @@ BEGIN
         PERFORM ebbtide.refuse(422, 'tasks: must be a list of up to 1,000 tasks');
     END IF;
     FOR fault IN
-        SELECT n, why FROM jsonb_array_elements(batch) WITH ORDINALITY AS given(task, n),
-            ebbtide.task_fault(task) why
-        WHERE why IS NOT NULL LIMIT 1
+        SELECT n, ebbtide.task_fault(task) AS why
+        FROM jsonb_array_elements(batch) WITH ORDINALITY AS given(task, n)
+        WHERE ebbtide.task_fault(task) IS NOT NULL LIMIT 1
     LOOP
         PERFORM ebbtide.refuse(422, format(prefix, fault.n - 1) || fault.why);
     END LOOP;
 
-    PERFORM FROM ebbtide.vms
-    WHERE vms.id = ANY(ARRAY(SELECT DISTINCT task->>'vm' FROM jsonb_array_elements(batch) task))
-    ORDER BY vms.id FOR NO KEY UPDATE;
+    IF with_vms THEN
+        PERFORM FROM ebbtide.vms
+        WHERE vms.id = ANY(ARRAY(SELECT DISTINCT task->>'vm' FROM jsonb_array_elements(batch) task))
+        ORDER BY vms.id FOR NO KEY UPDATE;
+    END IF;
 
     ids := ARRAY(SELECT ebbtide.new_id() FROM generate_series(1, size));
     WITH given AS (
-        SELECT made.id, task, n FROM
-            ROWS FROM (jsonb_array_elements(batch), unnest(ids)) WITH ORDINALITY AS made(task, id, n)
+        -- In the order of their keys, so that two batches that share some cannot deadlock.
+        SELECT ids[n + 1] AS id, batch->n AS task FROM unnest(ARRAY(
+            SELECT i FROM generate_series(0, size - 1) i ORDER BY batch->i->>'idempotency_key', i
+        )) n
     ), stored AS (
         INSERT INTO ebbtide.tasks (id, prompt, target, vm, agent, model_params, metadata,
             idempotency_key, fingerprint, ttl, timeout, recycle_vm_on, check_at)
@@ -129,7 +134,6 @@ BEGIN
         FROM given, jsonb_to_record(task) AS t(prompt text, target text, vm text, agent text,
             model_params jsonb, metadata jsonb, idempotency_key text, ttl text, timeout text,
             recycle_vm_on text[])
-        ORDER BY t.idempotency_key, n  -- Two batches that share keys cannot deadlock.
         ON CONFLICT (idempotency_key) WHERE idempotency_key IS NOT NULL DO NOTHING
         RETURNING tasks.id, ebbtide.lane(target, vm) AS lane,
             ebbtide.weight(prompt, model_params, metadata, CASE WHEN agent IS NOT NULL
@@ -173,7 +177,7 @@ BEGIN
         PERFORM ebbtide.refuse(fault.status, format(prefix, fault.n - 1) || fault.why);
     END LOOP;
 
-    IF batch @? '$[*].vm' THEN
+    IF with_vms THEN
         PERFORM ebbtide.signal(
             ARRAY(SELECT DISTINCT vm FROM ebbtide.tasks WHERE tasks.id = ANY(fresh) AND vm IS NOT NULL),
             true, 'a new task', NULL);
