@@ -92,4 +92,4 @@ def _prepare_worker(**_: object) -> None:
 
 @signals.worker_shutting_down.connect
 def _finish_what_is_in_flight(**_: object) -> None:
-    _process().stop_claiming()
+    _process().stop_claiming(settings)

@@ -6,7 +6,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from fastapi.dependencies.utils import get_flat_params
 from fastapi.routing import APIRoute
-from starlette.datastructures import MutableHeaders
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -27,11 +27,10 @@ class Intake:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
-        headers, limit = MutableHeaders(scope=scope), MAX_FORM_BYTES
+        headers, limit = Headers(scope=scope), MAX_FORM_BYTES
         if scope["path"].startswith("/v1/"):
             if "authorization" not in headers:
                 return await problem(401, NO_TOKEN)(scope, receive, send)
-            headers["content-type"] = "application/json"  # Whatever `curl -d` calls it.
             limit = MAX_BODY_BYTES
         too_large = f"the body is over the limit of {limit // 2**20} MiB"
         if int(headers.get("content-length", 0)) > limit:
@@ -71,6 +70,8 @@ class _StrictRoute(APIRoute):
                 # FastAPI reads a body before it checks a token. Strangers get no such room.
                 token = request.headers["authorization"].partition(" ")[2].strip()
                 await identify(await hub_of(request), token, request.path_params.get("task"))
+            # Whatever `curl -d` calls it.
+            MutableHeaders(scope=request.scope)["content-type"] = "application/json"
             return await handle(_StrictRequest(request.scope, request.receive))
 
         return strictly

@@ -38,6 +38,15 @@ UPDATE ebbtide.vms SET warned_due = NULL, review_at = ebbtide.now()
 WHERE id = :id AND {LIVE_VM} AND warned_due IS NOT NULL AND warned_at <= :issued_at
 """
 
+# Else a channel that is behind would spend its time on warnings that no longer stand.
+_DROP_SUPERSEDED = f"""
+DELETE FROM ebbtide.notifications WHERE id = ANY(ARRAY(
+    SELECT n.id FROM ebbtide.events e JOIN ebbtide.notifications n ON n.event = e.id
+    WHERE e.vm = ANY(:ids) AND e.type = '{WARNING}' AND n.fence IS NULL
+    FOR UPDATE OF n SKIP LOCKED
+))
+"""
+
 _TAKEN = f"""
 UPDATE ebbtide.vms v
 SET warning_taken_at = ebbtide.now(), warning_channel = r.channel, review_at = ebbtide.now()
@@ -62,6 +71,8 @@ async def issue(tx: Transaction, due: Sequence[tuple[Evidence, Timetable]]) -> N
         events.append(vm_event(WARNING, vm, recycle_at=stated, cause=cause, reason=reason))
     if rows:
         await tx.run(_ISSUE, warnings=as_json(rows))
+        anew = [vm.id for vm, table in due if vm.warned_at and not table.warned]
+        await tx.run(_DROP_SUPERSEDED, ids=anew)
         await emit(tx, *events)
 
 

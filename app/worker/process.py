@@ -5,6 +5,8 @@ import ctypes
 import gc
 import importlib
 import multiprocessing
+import os
+import threading
 from functools import cache
 
 import structlog
@@ -32,8 +34,12 @@ def before_fork() -> None:
     gc.freeze()  # The collector would otherwise touch, and so copy, the memory that children share.
 
 
-def stop_claiming() -> None:
+def stop_claiming(settings: Settings) -> None:
+    """Passes finish what is in flight. Past the lease it is another worker's, so we just go."""
     _stopping.value = True
+    deadline = threading.Timer(settings.lease_time.total_seconds() + 5, os._exit, [1])
+    deadline.daemon = True
+    deadline.start()
 
 
 def run_pass(settings: Settings, kind: Pass, stale_at: int | None) -> dict[str, int]:

@@ -11,3 +11,9 @@ async def test_a_large_body_is_not_read_for_a_wrong_token(api):
 
     assert b" 401 " in await asyncio.wait_for(reader.readline(), 30)
     writer.close()
+
+
+async def test_json_is_read_whatever_its_sender_calls_it(fleet, api):
+    body = f'{{"vm_id": "{await fleet.add_vm()}"}}'
+
+    assert (await api.post("/internal/vm/activity", data=body)).ok()["code"] == 0

@@ -179,3 +179,14 @@ async def test_a_keep_link_cannot_be_altered_and_expires(fleet, api, inbox, cloc
 
     assert (await api.post(keep_link(fleet, inbox), token=None)).status == 410
     assert (await fleet.get(vm)).last_active_at is (await fleet.get(other)).last_active_at is None
+
+
+async def test_a_new_warning_replaces_one_that_was_never_sent(fleet, hub, inbox, clock):
+    await fleet.add_channel(inbox, events=["vm.recycle_warning"])
+    vm = await fleet.add_vm()
+    for _ in range(3):
+        await fleet.post(f"vms/{vm}/activity")
+        await clock.advance("2d23h30m")
+        await fleet.run(Pass.SWEEP)
+
+    assert await fleet.run(Pass.NOTIFY) == {"sent": 1}
