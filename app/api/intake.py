@@ -14,7 +14,7 @@ from app.access.tokens import identify
 from app.api.auth import NO_TOKEN, hub_of
 from app.api.problems import DOCUMENTED, problem
 from app.core.errors import Invalid, Refusal
-from app.core.fields import parse_json
+from app.core.text import parse_json
 
 MAX_BODY_BYTES = 32 * 2**20
 MAX_FORM_BYTES = 2**20

@@ -11,7 +11,8 @@ from redis import RedisError
 from starlette.exceptions import HTTPException
 
 from app.core.errors import Refusal
-from app.core.fields import describe, storable
+from app.core.fields import describe
+from app.core.text import storable
 
 MEDIA_TYPE = "application/problem+json"
 

@@ -11,7 +11,7 @@ from pyreqwest.client import ClientBuilder
 from pyreqwest.exceptions import DetailedPyreqwestError
 
 from app.core.errors import Refusal
-from app.core.fields import parse_json, storable
+from app.core.text import parse_json, storable
 
 MAX_ANSWER_BYTES = 8 * 2**20
 

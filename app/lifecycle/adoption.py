@@ -14,9 +14,10 @@ import structlog
 
 from app.core.database import Row, Transaction
 from app.core.errors import Conflict, Invalid
-from app.core.fields import MAX_LABELS, storable
+from app.core.fields import MAX_LABELS
 from app.core.hub import Hub
 from app.core.schema import LIVE_VM
+from app.core.text import storable
 from app.events.log import SYSTEM
 from app.providers.base import Adoption, Machine, Power
 from app.vms import operations, registry

@@ -12,10 +12,10 @@ from datetime import timedelta
 from app.core.database import Row, Transaction, as_json
 from app.core.drain import Work
 from app.core.errors import Refusal
-from app.core.fields import storable
 from app.core.lanes import NEW_FENCE, Room, due_rows, encode
 from app.core.passes import Counts, Pass
 from app.core.schema import LIVE_VM
+from app.core.text import storable
 from app.events.log import SYSTEM, emit
 from app.lifecycle import evidence, recycles, remotes
 from app.lifecycle.sightings import Sighting, change_after, event_for, started_outside

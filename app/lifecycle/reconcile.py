@@ -17,10 +17,10 @@ from app.core import breakers
 from app.core.database import Row, Transaction, as_json
 from app.core.drain import Work
 from app.core.errors import Refusal
-from app.core.fields import storable
 from app.core.lanes import NEW_FENCE, Room, due_rows, encode
 from app.core.passes import Counts, Pass
 from app.core.schema import LIVE_VM
+from app.core.text import storable
 from app.lifecycle import adoption, remotes, strays
 from app.providers.base import Machine, Power, Provider, ProviderError
 

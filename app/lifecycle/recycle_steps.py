@@ -7,8 +7,8 @@ from typing import Any
 
 from app.core.database import Row
 from app.core.errors import Refusal, RemoteFailure
-from app.core.fields import storable
 from app.core.hub import Hub
+from app.core.text import storable
 from app.lifecycle import remotes
 from app.providers.base import Deletion, Provider, ProviderError
 

@@ -9,8 +9,8 @@ from typing import Any
 import orjson
 
 from app.core.database import Row
-from app.core.fields import storable
 from app.core.hub import Hub
+from app.core.text import storable
 from app.providers.base import Handle, Machine, Provider, ProviderError
 from app.providers.registry import parse_spec, provider_type
 from app.vms.registry import MAX_REF

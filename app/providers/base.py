@@ -14,8 +14,9 @@ from typing import ClassVar, Generic, Literal, TypeVar
 
 from pydantic import Field
 
-from app.core.fields import Labels, Model, Name, storable
+from app.core.fields import Labels, Model, Name
 from app.core.http import Http
+from app.core.text import storable
 
 Mode = Literal["observe", "sleep", "enforce"]
 

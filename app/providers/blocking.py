@@ -17,8 +17,9 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator
 
-from app.core.fields import Line, storable
+from app.core.fields import Line
 from app.core.http import Http
+from app.core.text import storable
 from app.providers.base import Deletion, Handle, Machine, Power, Provider, ProviderError, Spec
 
 THREADS = 16

@@ -8,8 +8,8 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from app.core.fields import check_json, storable
 from app.core.http import Answer
+from app.core.text import check_json, storable
 from app.tasks.transitions import MAX_RESULT_BYTES, Ending, SignOfLife
 
 _BUSY = (409, 429, 503)

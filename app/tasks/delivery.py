@@ -25,7 +25,6 @@ class Delivery(NamedTuple):
     task: str
     lane: str
     fence: int
-    weight: int
     attempts: int
     orphan: str | None
     may_have_arrived: bool

@@ -39,12 +39,14 @@ WHERE task = ANY(ARRAY(
 ))
 """
 
-# Each lane fills its room by weight, and the claim as a whole keeps to the sum of them.
-_CLAIM = f"""
+
+def _claim_in(order: str) -> str:
+    """Each lane fills its room by weight, and the claim as a whole keeps to the sum of them."""
+    return f"""
 WITH due AS (
     SELECT task, lane, weight,
         sum(weight) OVER (PARTITION BY lane ORDER BY due_at, task) - weight AS ahead
-    FROM ebbtide.outbox WHERE task = ANY(<due rows>)
+    FROM ebbtide.outbox WHERE task = ANY({due_rows("outbox", "task", order=order)})
 ), fitting AS (
     SELECT task, sum(weight) OVER (ORDER BY ahead, task) - weight AS ahead
     FROM due JOIN json_each_text(:room) room ON room.key = lane
@@ -55,7 +57,7 @@ WITH due AS (
     WHERE task = ANY(ARRAY(SELECT task FROM fitting WHERE ahead < :total))
     RETURNING *
 )
-SELECT o.task, o.lane, o.fence, o.weight, o.attempts, o.orphan, o.may_have_arrived, o.last_error,
+SELECT o.task, o.lane, o.fence, o.attempts, o.orphan, o.may_have_arrived, o.last_error,
     CAST(:probe AS boolean), t.state, t.rescues, date_part('epoch', ebbtide.now() - t.created_at),
     t.state = 'queued' AND t.created_at + t.ttl <= ebbtide.now(), date_part('epoch', ebbtide.now()),
     t.prompt, CAST(coalesce(a.spec->'model_params' || t.model_params, t.model_params) AS text),
@@ -68,9 +70,10 @@ SELECT o.task, o.lane, o.fence, o.weight, o.attempts, o.orphan, o.may_have_arriv
 FROM claimed o JOIN ebbtide.tasks t ON t.id = o.task LEFT JOIN ebbtide.agents a ON a.name = t.agent
 """
 
-_CLAIM_OLDEST = _CLAIM.replace("<due rows>", due_rows("outbox", "task"))
+
+_CLAIM_OLDEST = _claim_in("due_at")
 # Tasks that fail by a fault of their own must not keep a healthy target's breaker open.
-_CLAIM_PROBES = _CLAIM.replace("<due rows>", due_rows("outbox", "task", order="attempts, due_at"))
+_CLAIM_PROBES = _claim_in("attempts, due_at")
 
 _ACCEPT = """
 WITH handed AS (

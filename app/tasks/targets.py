@@ -8,10 +8,11 @@ from pydantic import AfterValidator, Field
 
 from app.core import breakers, schema
 from app.core.database import Transaction
-from app.core.fields import Line, Model, SigningSecret, Text, Url, json_within, parse_timer
+from app.core.fields import Line, Model, SigningSecret, Text, Url, parse_timer
 from app.core.passes import Pass
 from app.core.resources import Resource
 from app.core.settings import Settings
+from app.core.text import json_within
 
 _MAX_SETTINGS_BYTES = 256 * 1024
 

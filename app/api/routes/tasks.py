@@ -10,7 +10,8 @@ from app.access.tokens import Caller, Scope
 from app.api.auth import READERS, Admin, Submitter, TheHub, allow
 from app.api.intake import json_router
 from app.core.errors import Invalid
-from app.core.fields import Line, Model, TaskId, json_within, parse_json
+from app.core.fields import Line, Model, TaskId
+from app.core.text import json_within, parse_json
 from app.tasks import service, views
 from app.tasks.transitions import MAX_RESULT_BYTES, Ending, TerminalState
 from app.tasks.views import TaskFilter, TaskPage, TaskState, TaskView
