@@ -8,9 +8,9 @@ from app.core.passes import Pass
 beat_schedule = {kind.value: {"task": kind.task_name, "schedule": kind.period} for kind in Pass}
 beat_scheduler = "celery.beat:Scheduler"  # In memory: there is nothing to lose, and no file.
 
-# A slot for every kind of pass, so that none waits for another, and two for a second delivery pass
-# and for handovers. Passes wait on the network, so this does not follow the number of cores.
-worker_concurrency = len(Pass) + 2
+# A slot for every kind of pass, so that none waits for another, and one for a second delivery pass.
+# Passes wait on the network, so this does not follow the number of cores.
+worker_concurrency = len(Pass) + 1
 worker_prefetch_multiplier = 1
 worker_send_task_events = True  # Flower shows each pass, with its counts.
 worker_redirect_stdouts = False
