@@ -80,13 +80,16 @@ def _log_as_json(**_: object) -> None:
 
 @signals.celeryd_init.connect
 def _prepare_worker(**_: object) -> None:
-    from app.core import migrate  # Here, to spare beat and Flower the 40 MiB of the SQL libraries.
+    # Here, to spare beat and Flower the 40 MiB of the SQL libraries.
+    from app.core import migrate
+    from app.worker import pool
 
     try:
         migrate.require_current(settings)
         exporter.start(settings)
     except Refusal as refusal:
         sys.exit(f"error: {refusal}")
+    pool.install()
     _process().before_fork()
 
 

@@ -14,6 +14,7 @@ from typing import ClassVar, Generic, Protocol, TypeVar
 
 import structlog
 
+from app.core.errors import Unavailable
 from app.core.hub import Hub
 from app.core.lanes import Load, Room, survey
 from app.core.passes import Counts
@@ -68,9 +69,10 @@ async def drain(work: Work[Item, Outcome], seat: Seat) -> Counts:
         try:
             if time.monotonic() < lease_ends:  # Else we were frozen, and it is no longer ours.
                 done.append((item, await work.call(item)))
-        except Exception:
+        except Exception as error:
             counts["errors"] += 1
-            log.exception("call_failed", lane=item.lane)
+            unexpected = not isinstance(error, Unavailable)
+            log.error("call_failed", lane=item.lane, error=str(error), exc_info=unexpected)
         finally:
             load.add(item.lane, -work.weight(item))
             calls.discard(asyncio.current_task())
