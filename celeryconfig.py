@@ -12,6 +12,7 @@ beat_scheduler = "celery.beat:Scheduler"  # In memory: there is nothing to lose,
 # Passes wait on the network, so this does not follow the number of cores.
 worker_concurrency = len(Pass) + 1
 worker_prefetch_multiplier = 1
+worker_max_memory_per_child = 512 * 1024  # KiB. A child that one large pass swelled is replaced.
 worker_send_task_events = True  # Flower shows each pass, with its counts.
 worker_redirect_stdouts = False
 
