@@ -12,6 +12,7 @@ USUAL = (
     *(deliveries.deliver, deliveries.pgqueuer, deliveries.slow_peers, deliveries.first_arrival),
     *(intake.submit, intake.signals, deadlines.deadlines, deadlines.backlogs),
     *(bulk.imports, bulk.adoption, bulk.edge, width.width, growth.targets, endurance.idle),
+    endurance.agent,
 )
 LONG = (growth.growth, endurance.soak)
 BENCHMARKS = {benchmark.__name__: benchmark for benchmark in USUAL + LONG}

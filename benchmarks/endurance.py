@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import resource
 import time
 from pathlib import Path
 
@@ -50,6 +51,25 @@ def idle(rig, rounds):
         yield Figure("Idle memory", "All of `ebbtide up`", "MiB", [memory(up.popen.pid)])
         up.popen.terminate()
         up.popen.wait()
+
+
+def agent(rig, rounds):
+    """As a VM runs it: from /guest.pyz, at the default interval."""
+    with rig.ebbtide() as hub:
+        hub.add_provider()
+        hub.api("PUT", "/v1/vms/box", {"provider": "sink"})
+        token = hub.api("POST", "/v1/tokens", {"name": "box", "vm": "box"})["token"]
+        (program := rig.folder / "guest.pyz").write_bytes(hub.api("GET", "/guest.pyz"))
+        env = {"EBBTIDE_URL": hub.api.url, "EBBTIDE_VM": "box", "EBBTIDE_TOKEN": token}
+        with rig.process("python", "-S", str(program), "agent", **env) as running:
+            eventually(lambda: hub.api("GET", "/v1/vms/box")["agent_status"])
+            proc = Path(f"/proc/{running.popen.pid}")
+            before = int((proc / "schedstat").read_text().split()[0])
+            time.sleep(30)
+            seconds = (int((proc / "schedstat").read_text().split()[0]) - before) / 1e9
+            resident = int((proc / "statm").read_text().split()[1]) * resource.getpagesize()
+    yield Figure("Idle CPU", "The activity agent", "% of a core", [seconds / 30 * 100])
+    yield Figure("Resident memory", "The activity agent", "MiB", [resident / 2**20])
 
 
 def soak(rig, rounds):
