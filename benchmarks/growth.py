@@ -31,6 +31,7 @@ def at_rest(rig, vms, tasks):
             for table in ("providers", "targets"):
                 sql.execute(_POINT.format(table), [rig.sink.url + "/0"])
             sql.execute(_SLOW_POLICIES)
+            sql.execute("DELETE FROM ebbtide.outbox")  # So that a round can tell when it is over.
 
     with rig.ebbtide(prepare, recycle_per_minute=10**9) as hub:
         until_quiet(hub)
