@@ -87,7 +87,7 @@ async def test_json_has_every_page_and_a_table_says_that_it_has_not(cli):
     [
         ('{"prompt": "b", "target": "poll"}', "row 3: target: there is no target 'poll'"),
         ('{"prompt": "b", "ttl": "0"}', "row 3: ttl"),
-        ('{"prompt": "b",}', "line 3, column 16: this is not valid JSON"),
+        ('{"prompt": oops}', "line 3, column 12: this is not valid JSON"),
         ('{"prompt": "b", "prompt": "c"}', "line 3: the key 'prompt' appears twice"),
         ('{"prompt": "b", "metadata": {"n": NaN}}', "line 3: JSON has no NaN"),
         ('"b"', "row 3: each row must be a JSON object"),

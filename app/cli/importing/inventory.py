@@ -1,6 +1,7 @@
 """Turns a table's rows into VMs. Ids stay text, and each fault names its row and column."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from datetime import tzinfo
@@ -89,6 +90,8 @@ def _value(name: str, cell: object, times: Times) -> object:
     text = str(cell).replace("\N{NO-BREAK SPACE}", " ").strip()
     if name in _TIMES:
         return None if text.lower() in _NO_TIME else times.read(text)
+    if name == "owner":  # Some systems save an accent apart from its letter. A ref stays exact.
+        text = unicodedata.normalize("NFC", text)
     if guarded := _KEPT_AS_TEXT.fullmatch(text):
         text = guarded[1] or guarded[2] or ""
     if name != "policy" and _ROUNDED.fullmatch(text):

@@ -89,3 +89,9 @@ async def test_a_vm_registered_meanwhile_undoes_the_whole_import(cli, fleet, mon
     assert "run it again" in ran.error()
     (vm,) = (await cli("vm list --json")).json
     assert (vm["id"], vm["labels"]) == ("z", {"team": "a"})
+
+
+async def test_an_owner_is_the_same_however_its_accents_were_saved(cli, fleet):
+    (await cli("vm import - --provider cloud", stdin="id,owner\nv,mu\u0308ller")).ok()
+
+    assert (await fleet.get("v")).owner == "m\u00fcller"
