@@ -14,6 +14,8 @@ from tests.chaos.run import Run, Size
 
 FULL = Size(faults=1000, tasks=100_000, vms=10_000, seconds=500, outage=15)
 SHORT = Size(faults=30, tasks=2500, vms=250, seconds=25, outage=1)
+# With only its share of these, a short round could leave the fence untested.
+LEASE_TAKEOVERS = ("SIGSTOP a worker", *["stall connections"] * 4)
 
 
 def arguments():
@@ -40,7 +42,7 @@ def play(args, size, breakage=None):
     folder = Path(tempfile.mkdtemp(prefix="ebbtide-chaos-"))
     print(f"Seed {args.seed}; logs are in {folder}", flush=True)
     build = builds.copy_source(folder / "build", args.revision)
-    options = {}
+    options = {"extra_faults": LEASE_TAKEOVERS} if size is SHORT else {}
     if breakage:
         builds.apply(breakage, build)
         options = {"extra_faults": breakage.extra_faults, "with_drills": breakage.promise == "P7"}

@@ -106,6 +106,7 @@ class Run:
                     self._say("the storm is over; drilling")
                     await drills.run_drills(self)
                 self._say("waiting for everything to end")
+                await self._list_machines()
                 await self._converge()
                 stragglers, self._spawned = self._spawned, None
                 for task in stragglers:
@@ -121,14 +122,25 @@ class Run:
         await put("policies/unwarned", **vm_load.policy() | {"warn_before": []})
         await put("policies/forever", sleep_after="off", warn_before=["1s"], recycle_after="off")
         await put("agents/coder", model_params=task_load.AGENT)
-        for name, provider in self.providers.items():
-            await put(f"providers/{name}", kind="http", url=provider.url, mode="enforce")
+        await self._put_providers()
         for name, path in {"pool": "", "probe": "", "edge-a": "a", "edge-b": "b"}.items():
             await put(f"targets/{name}", url=self.executor.url + path, secret=secret)
         events = ["vm.recycle_warning", "task.cancelled", "task.expired"]
         await put(
             "channels/hook", kind="webhook", url=self.channel.url, secret=secret, events=events
         )
+
+    async def _put_providers(self):
+        for name, provider in self.providers.items():
+            spec = {"kind": "http", "url": provider.url, "mode": "enforce"}
+            await self.client.put(f"providers/{name}", **spec)
+
+    async def _list_machines(self):
+        """Faults may have spoilt every listing of a short round, and a PUT brings another."""
+        await self._put_providers()
+        deadline = time.monotonic() + _STUCK_AFTER
+        while time.monotonic() < deadline and not (await self.client.sql(_FINAL["stray"])).body:
+            await asyncio.sleep(0.5)
 
     async def _unfinished(self):
         told = await self.client.sql(_UNFINISHED, [*self.providers["cloud"].machines])
