@@ -33,10 +33,6 @@ class Gone(Refusal):
     status = 410
 
 
-class TooLarge(Refusal):
-    status = 413
-
-
 class Invalid(Refusal):
     status = 422
 

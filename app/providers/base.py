@@ -107,7 +107,6 @@ class Provider(ABC, Generic[Spec]):
     spec_type: ClassVar[type[ProviderSpec]]
     has_uids: ClassVar[bool] = False
     can_list: ClassVar[bool] = True
-    can_snapshot: ClassVar[bool] = False
 
     def __init__(self, spec: Spec, http: Http, timeout: timedelta) -> None:
         """Does no I/O."""

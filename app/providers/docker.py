@@ -46,7 +46,6 @@ class DockerSpec(ProviderSpec):
 class DockerProvider(BlockingProvider[DockerSpec]):
     spec_type = DockerSpec
     has_uids = True
-    can_snapshot = True
 
     def connect(self, **options: Any) -> Any:
         return docker.from_env(

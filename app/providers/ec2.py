@@ -51,7 +51,6 @@ class Ec2Spec(ProviderSpec):
 class Ec2Provider(BlockingProvider[Ec2Spec]):
     spec_type = Ec2Spec
     has_uids = True
-    can_snapshot = True
 
     def connect(self) -> Any:
         config = Config(
