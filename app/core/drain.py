@@ -12,15 +12,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import ClassVar, Generic, Protocol, TypeVar
 
-import structlog
-
-from app.core.errors import Unavailable
+from app.core.calls import Calls
 from app.core.hub import Hub
 from app.core.lanes import Load, Room, survey
 from app.core.passes import Counts
 from app.core.seats import Seat
-
-log = structlog.get_logger()
 
 
 class Claimed(Protocol):
@@ -62,21 +58,7 @@ async def drain(work: Work[Item, Outcome], seat: Seat) -> Counts:
     """Runs until nothing is in flight or nearly due, or until the seat says to leave."""
     counts: Counts = Counter()
     load = Load(work.width, work.lane_width)
-    calls: set[asyncio.Task[None]] = set()
-    done: list[tuple[Item, Outcome]] = []
-
-    async def call(item: Item, lease_ends: float) -> None:
-        try:
-            if time.monotonic() < lease_ends:  # Else we were frozen, and it is no longer ours.
-                done.append((item, await work.call(item)))
-        except Exception as error:
-            counts["errors"] += 1
-            unexpected = not isinstance(error, Unavailable)
-            log.error("call_failed", lane=item.lane, error=str(error), exc_info=unexpected)
-        finally:
-            load.add(item.lane, -work.weight(item))
-            calls.discard(asyncio.current_task())
-            seat.stirred.set()
+    calls = Calls(work.call, load, seat.stirred)
 
     async def start_due_work() -> float | None:
         """Returns the seconds until there may be more, if that is soon."""
@@ -84,39 +66,37 @@ async def drain(work: Work[Item, Outcome], seat: Seat) -> Counts:
         room = load.share(lane for lane, wait in waits.items() if wait <= 0)
         lease_ends = time.monotonic() + work.lease.total_seconds()
         items = await work.claim(room) if room else ()
-        for item in items:
-            load.add(item.lane, work.weight(item))
-            calls.add(asyncio.create_task(call(item, lease_ends)))
-        if sum(map(work.weight, items)) >= work.lane_width // 4:
+        weights = [*map(work.weight, items)]
+        for item, weight in zip(items, weights, strict=True):
+            calls.add(item, item.lane, weight, lease_ends)
+        if sum(weights) >= work.lane_width // 4:
             seat.ask_for_company()
         if items:
             return 0
         return min((wait for wait in waits.values() if 0 < wait <= seat.horizon), default=None)
 
     async def settle_done() -> None:
-        if len(calls) > len(done):
+        if calls.unfinished > len(calls.done):
             await asyncio.sleep(0.005)  # More are about to finish: settle them together.
-        batch, done[:] = done[:], []
+        batch, calls.done = calls.done, []
         counts.update(await work.settle(batch))
 
     try:
         while True:
             seat.stirred.clear()
-            if done:
+            if calls.done:
                 await settle_done()
             wait = None if await seat.should_leave() else await start_due_work()
-            if wait is None and not calls and not done and not seat.stirred.is_set():
-                return counts
-            if wait != 0 and not done:
+            if wait is None and not (calls.unfinished or calls.done or seat.stirred.is_set()):
+                return counts + Counter(errors=calls.errors)
+            if wait != 0 and not calls.done:
                 await seat.wait(wait or 1)
     except Exception:  # What has been sent is still worth recording, if that can be done.
         await seat.give_up()
-        if calls:
-            await asyncio.wait(calls)
-        if done:
+        await calls.finish()
+        if calls.done:
             with suppress(Exception):
                 await settle_done()
         raise
     finally:
-        for unfinished in calls:
-            unfinished.cancel()
+        calls.cancel()
