@@ -5,10 +5,12 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import lru_cache
 from typing import Any
 
 from pyreqwest.client import ClientBuilder
 from pyreqwest.exceptions import DetailedPyreqwestError
+from pyreqwest.http import Url
 
 from app.core.errors import Refusal
 from app.core.text import parse_json, storable
@@ -16,6 +18,8 @@ from app.core.text import parse_json, storable
 MAX_ANSWER_BYTES = 8 * 2**20
 
 _OPEN_FILES = 20_000
+
+_parsed = lru_cache(maxsize=8192)(Url)
 
 
 class HttpError(Exception):
@@ -75,9 +79,9 @@ class Http:
         self, method: str, url: str, *, headers: Mapping[str, str] | None = None, body: bytes = b""
     ) -> Answer:
         try:
-            request = self._client.request(method, url).headers(headers or {})
-            if body or method == "POST":
-                request = request.body_bytes(body)
+            request = self._client.request(method, _parsed(url)).headers(headers or {})
+            if body or method == "POST":  # Text is copied. Bytes would need the GIL to be let go.
+                request = request.body_text(body.decode())
             async with request.build_streamed() as response:
                 content = b""
                 if response.get_header("content-length") != "0" and response.status != 204:

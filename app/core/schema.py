@@ -220,7 +220,8 @@ tasks = Table(
 outbox = Table(
     "outbox",
     metadata,
-    Column("task", Uuid, sa.ForeignKey(tasks.c.id, ondelete="CASCADE"), primary_key=True),
+    # No foreign key, which would cost a sixth of a submit. A claim drops a row that has no task.
+    Column("task", Uuid, primary_key=True),
     *_queue("outbox"),
     _required("weight", Integer, "1"),
     _required("attempts", Integer, "0"),

@@ -30,7 +30,8 @@ class Delivery(NamedTuple):
     may_have_arrived: bool
     last_error: str | None
     probe: bool
-    state: str
+    state: str | None
+    """None, like all that follows, if the task's row was deleted by hand."""
     rescues: int
     age: float
     expired: bool
@@ -66,10 +67,10 @@ def pack(claimed: Iterable[Delivery], signer: Signer, public_url: str) -> list[P
     parcels: list[Parcel] = []
     filling: dict[str, Parcel] = {}
     for item in claimed:
-        if withheld := _obstacle(item):
-            parcels.append(Parcel(item.lane, [item], [], withheld=withheld))
+        target = _target_or_obstacle(item)
+        if isinstance(target, Outcome):
+            parcels.append(Parcel(item.lane, [item], [], withheld=target))
             continue
-        target = targets.read(item.destination)
         body = _body(item, target, signer, public_url)
         parcel = filling.get(item.lane)
         if (
@@ -130,18 +131,17 @@ def _body(item: Delivery, target: Target, signer: Signer, public_url: str) -> by
     )
 
 
-def _obstacle(item: Delivery) -> Outcome | None:
+def _target_or_obstacle(item: Delivery) -> Target | Outcome:
     if item.state != "queued" and not item.rescues:
-        return Outcome(Result.UNNEEDED)  # The executor has been heard from since.
+        return Outcome(Result.UNNEEDED)  # The executor has been heard from since, or it is gone.
     if ending := _ending(item):
         return Outcome(Result.UNDELIVERABLE, ending)
     if item.vm and item.vm_state != "running":
         return Outcome(Result.VM_ASLEEP)
     try:
-        targets.read(item.destination)
+        return targets.read(item.destination)
     except Invalid as error:
         return Outcome(Result.FAILING, error=f"its target's settings cannot be read: {error}")
-    return None
 
 
 def _ending(item: Delivery) -> Ending | None:

@@ -12,13 +12,16 @@ from app.core.drain import Work
 from app.core.lanes import Room, backoff
 from app.core.metrics import DELIVERY_LATENCY, ORPHANS_REDELIVERED, observe_all
 from app.core.passes import Counts, Pass
+from app.core.settings import Settings
 from app.tasks import outbox, transitions
 from app.tasks.answers import Outcome, Result
 from app.tasks.delivery import Delivery, Parcel, pack, send
+from app.tasks.targets import Target
 from app.tasks.transitions import Ending, SignOfLife
 
 log = structlog.get_logger()
 
+_ANSWERED = {Result.DELIVERED, Result.REJECTED}
 _WAITING_ON = {Result.BUSY: "target_busy", Result.FAILING: "retry", Result.VM_ASLEEP: "vm"}
 
 # It waits for no lock, which a caller's open transaction may hold: the task will be back.
@@ -52,14 +55,13 @@ class Dispatcher(Work[Parcel, list[Outcome]]):
         tried: list[tuple[Delivery, Outcome]] = []
         accepted, deferred, ending = [], [], []
         for parcel, outcomes in done:
-            patience = parcel.target and parcel.target.patience(self.hub.settings)
+            patience = _patience(parcel.target, self.hub.settings)
             for item, outcome in zip(parcel.items, outcomes, strict=True):
                 tried.append((item, outcome))
-                sent = outcome.result is Result.DELIVERED
-                if sent or outcome.result is Result.UNNEEDED:
-                    accepted.append(
-                        {"task": item.task, "fence": item.fence, "sent": sent, "patience": patience}
-                    )
+                if outcome.result is Result.DELIVERED:
+                    accepted.append((item.task, item.fence, item.attempts, patience))
+                elif outcome.result is Result.UNNEEDED:
+                    accepted.append((item.task, item.fence, item.attempts - 1, patience))
                 elif outcome.result in _WAITING_ON:
                     deferred.append(_deferral(item, outcome))
                 else:
@@ -81,12 +83,17 @@ class Dispatcher(Work[Parcel, list[Outcome]]):
         await self._wake_vms(settled)
         # A result that beat the 2xx took the outbox row with it, and still counts as delivered.
         _observe([item for item, outcome in tried if outcome.result is Result.DELIVERED])
-        return Counter(outcome.result.value for _, outcome in tried)
+        return Counter([str(outcome.result) for _, outcome in tried])
 
     async def _wake_vms(self, settled: Sequence[tuple[Delivery, Outcome]]) -> None:
         if asleep := {i.vm for i, o in settled if i.vm and o.result is Result.VM_ASLEEP}:
             await self.hub.db.run(_WAKE, vms=[*asleep])
             self.hub.wakeups.wake(Pass.POWER)
+
+
+def _patience(target: Target | None, settings: Settings) -> int:
+    patience = target and target.patience(settings)
+    return int(patience.total_seconds() * 1000) if patience else 0
 
 
 def _deferral(item: Delivery, outcome: Outcome) -> dict[str, Any]:
@@ -107,8 +114,9 @@ def _deferral(item: Delivery, outcome: Outcome) -> dict[str, Any]:
 def _report(parcel: Parcel, outcomes: list[Outcome]) -> breakers.Report:
     """One POST counts once, however many tasks it carried."""
     first, outcome = parcel.items[0], outcomes[0]
-    if any(o.result is Result.DELIVERED or o.result is Result.REJECTED for o in outcomes):
-        return breakers.Report(parcel.lane, first.probe, answered=True)
+    for each in outcomes:
+        if each.result in _ANSWERED:
+            return breakers.Report(parcel.lane, first.probe, True)
     error = outcome.error if outcome.result is Result.FAILING else None
     return breakers.Report(parcel.lane, first.probe, False, error, f"{first.task}/{first.attempts}")
 

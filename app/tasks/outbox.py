@@ -2,14 +2,17 @@
 
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeAlias
 
 from app.core import breakers
-from app.core.database import Transaction, as_json
+from app.core.database import Transaction, as_array, as_json
 from app.core.lanes import NEW_FENCE, Room, due_rows, encode
 from app.core.passes import Pass
 from app.tasks.delivery import Delivery
 from app.tasks.targets import DESTINATION
+
+Acceptance: TypeAlias = tuple[str, int, int, int]
+"""A task, its fence, the attempts made, and the milliseconds it may be silent (0 for no limit)."""
 
 IN_FLIGHT = """(
     (SELECT count(*) FROM ebbtide.tasks
@@ -41,7 +44,11 @@ WHERE task = ANY(ARRAY(
 
 
 def _claim_in(order: str) -> str:
-    """Each lane fills its room by weight, and the claim as a whole keeps to the sum of them."""
+    """Each lane fills its room by weight, and the claim as a whole keeps to the sum of them.
+
+    The tasks are read in one sweep of their index, for a tenth of the cost of a lookup each. Only
+    a full join is sure to hash them, however few rows the planner expects.
+    """
     return f"""
 WITH due AS (
     SELECT task, lane, weight,
@@ -67,7 +74,8 @@ SELECT o.task, o.lane, o.fence, o.attempts, o.orphan, o.may_have_arrived, o.last
     END,
     t.vm, (SELECT CASE WHEN state = 'running' THEN desired ELSE state END
            FROM ebbtide.vms WHERE id = t.vm)
-FROM claimed o JOIN ebbtide.tasks t ON t.id = o.task LEFT JOIN ebbtide.agents a ON a.name = t.agent
+FROM (SELECT * FROM ebbtide.tasks WHERE id = ANY(ARRAY(SELECT task FROM claimed))) t
+FULL JOIN claimed o ON o.task = t.id LEFT JOIN ebbtide.agents a ON a.name = t.agent
 """
 
 
@@ -75,19 +83,20 @@ _CLAIM_OLDEST = _claim_in("due_at")
 # Tasks that fail by a fault of their own must not keep a healthy target's breaker open.
 _CLAIM_PROBES = _claim_in("attempts, due_at")
 
+# One sweep of each table's key again, with a row's values found by bisecting the sorted `:tasks`.
+# Under a plain `=`, the planner could read all of `outbox_leased` instead.
 _ACCEPT = """
 WITH handed AS (
-    DELETE FROM ebbtide.outbox o
-    USING json_to_recordset(:rows) AS a(task uuid, fence bigint, sent boolean, patience interval)
-    WHERE o.task = a.task AND o.fence = a.fence
-    RETURNING o.task, o.attempts - CAST(NOT sent AS int) AS attempts, patience
+    DELETE FROM ebbtide.outbox WHERE task = ANY(CAST(:tasks AS uuid[]))
+        AND fence IS NOT DISTINCT FROM (CAST(:fences AS bigint[]))[width_bucket(task, :tasks)]
+    RETURNING task
 )
-UPDATE ebbtide.tasks t SET attempts = t.attempts + handed.attempts,
+UPDATE ebbtide.tasks SET attempts = attempts + (CAST(:attempts AS int[]))[width_bucket(id, :tasks)],
     state = CASE state WHEN 'queued' THEN 'dispatched' ELSE state END,
     accepted_at = coalesce(accepted_at, ebbtide.now()),
-    check_at = CASE state WHEN 'queued' THEN ebbtide.now() + least(patience, timeout)
-                          ELSE check_at END
-FROM handed WHERE t.id = handed.task RETURNING t.id
+    check_at = CASE WHEN state <> 'queued' THEN check_at ELSE ebbtide.now() + least(timeout,
+        nullif((CAST(:patience AS int8[]))[width_bucket(id, :tasks)], 0) * interval '1 ms') END
+WHERE id = ANY(ARRAY(SELECT task FROM handed)) RETURNING id
 """
 
 _DEFER = """
@@ -141,9 +150,14 @@ async def _fenced(tx: Transaction, sql: str, rows: Sequence[dict[str, Any]]) -> 
     return await tx.column(sql, rows=as_json(rows)) if rows else []
 
 
-async def accept(tx: Transaction, rows: Sequence[dict[str, Any]]) -> list[str]:
+async def accept(tx: Transaction, rows: Sequence[Acceptance]) -> list[str]:
     """This and the next two return the tasks whose fence still stood."""
-    return await _fenced(tx, _ACCEPT, rows)
+    if not rows:
+        return []
+    tasks, fences, attempts, patience = map(as_array, zip(*sorted(rows), strict=True))
+    return await tx.column(
+        _ACCEPT, tasks=tasks, fences=fences, attempts=attempts, patience=patience
+    )
 
 
 async def defer(tx: Transaction, rows: Sequence[dict[str, Any]]) -> list[str]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from app.core.database import Queries, Row, Transaction, as_json
+from app.core.database import Queries, Row, Transaction, as_array, as_json
 from app.core.passes import Pass
 from app.core.schema import LIVE_TASK
 from app.events.log import SYSTEM, Event, emit
@@ -73,7 +73,7 @@ async def lock(tx: Transaction, ids: Sequence[str]) -> None:
             ORDER BY id FOR NO KEY UPDATE
         ) locked
         """,
-        ids="{" + ",".join(ids) + "}",
+        ids=as_array(ids),
     )
 
 

@@ -30,7 +30,7 @@ _stopping = multiprocessing.RawValue(ctypes.c_bool)  # Shared with every child.
 def before_fork() -> None:
     for module in _LOADED_LATE:
         importlib.import_module(module)
-    gc.set_threshold(10_000)  # A pass makes objects by the thousand, and hardly any cycles.
+    gc.set_threshold(100_000)  # A pass makes objects by the thousand, and hardly any cycles.
     gc.freeze()  # The collector would otherwise touch, and so copy, the memory that children share.
 
 

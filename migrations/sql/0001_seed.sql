@@ -9,3 +9,8 @@ ALTER TABLE ebbtide.notifications SET (autovacuum_vacuum_scale_factor = 0, autov
 ALTER TABLE ebbtide.tasks SET (autovacuum_vacuum_scale_factor = 0.02);
 -- Room on each page lets a signal rewrite its row without touching an index.
 ALTER TABLE ebbtide.vms SET (fillfactor = 70);
+-- These grow at one end, and each of their rows is soon rewritten: full pages would all be split.
+ALTER INDEX ebbtide.outbox_pkey SET (fillfactor = 45);
+ALTER INDEX ebbtide.tasks_pkey SET (fillfactor = 45);
+ALTER INDEX ebbtide.tasks_target SET (fillfactor = 45);
+ALTER INDEX ebbtide.tasks_agent SET (fillfactor = 45);

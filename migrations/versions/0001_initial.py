@@ -17,7 +17,6 @@ TABLES = [
     "tokens",
     "strays",
     "recycles",
-    "outbox",
     "notifications",
     "vms",
     "tasks",
@@ -26,6 +25,7 @@ TABLES = [
     "quiet_spells",
     "providers",
     "policies",
+    "outbox",
     "hooks",
     "events",
     "control",
@@ -159,6 +159,37 @@ def create_tables() -> None:
         schema="ebbtide",
     )
     op.create_index("hooks_vm", "hooks", ["vm"], schema="ebbtide")
+    op.create_table(
+        "outbox",
+        sa.Column("task", sa.Uuid(), nullable=False),
+        sa.Column("lane", KEY, nullable=False),
+        sa.Column("due_at", TIME),
+        sa.Column("fence", sa.BigInteger()),
+        sa.Column("weight", sa.Integer(), server_default=sa.text("1"), nullable=False),
+        sa.Column("attempts", sa.Integer(), server_default=sa.text("0"), nullable=False),
+        sa.Column(
+            "may_have_arrived", sa.Boolean(), server_default=sa.text("false"), nullable=False
+        ),
+        sa.Column("orphan", sa.Text()),
+        sa.Column("waiting_on", sa.Text()),
+        sa.Column("last_error", sa.Text()),
+        sa.PrimaryKeyConstraint("task"),
+        schema="ebbtide",
+    )
+    op.create_index(
+        "outbox_due",
+        "outbox",
+        ["lane", "due_at"],
+        schema="ebbtide",
+        postgresql_where=sa.text("due_at IS NOT NULL"),
+    )
+    op.create_index(
+        "outbox_leased",
+        "outbox",
+        ["lane"],
+        schema="ebbtide",
+        postgresql_where=sa.text("fence IS NOT NULL"),
+    )
     op.create_table(
         "policies",
         sa.Column("name", KEY, nullable=False),
@@ -464,38 +495,6 @@ def create_tables() -> None:
         postgresql_where=sa.text("due_at IS NOT NULL"),
     )
     op.create_index("notifications_event", "notifications", ["event"], schema="ebbtide")
-    op.create_table(
-        "outbox",
-        sa.Column("task", sa.Uuid(), nullable=False),
-        sa.Column("lane", KEY, nullable=False),
-        sa.Column("due_at", TIME),
-        sa.Column("fence", sa.BigInteger()),
-        sa.Column("weight", sa.Integer(), server_default=sa.text("1"), nullable=False),
-        sa.Column("attempts", sa.Integer(), server_default=sa.text("0"), nullable=False),
-        sa.Column(
-            "may_have_arrived", sa.Boolean(), server_default=sa.text("false"), nullable=False
-        ),
-        sa.Column("orphan", sa.Text()),
-        sa.Column("waiting_on", sa.Text()),
-        sa.Column("last_error", sa.Text()),
-        sa.ForeignKeyConstraint(["task"], ["ebbtide.tasks.id"], ondelete="CASCADE"),
-        sa.PrimaryKeyConstraint("task"),
-        schema="ebbtide",
-    )
-    op.create_index(
-        "outbox_due",
-        "outbox",
-        ["lane", "due_at"],
-        schema="ebbtide",
-        postgresql_where=sa.text("due_at IS NOT NULL"),
-    )
-    op.create_index(
-        "outbox_leased",
-        "outbox",
-        ["lane"],
-        schema="ebbtide",
-        postgresql_where=sa.text("fence IS NOT NULL"),
-    )
     op.create_table(
         "recycles",
         sa.Column("vm", KEY, nullable=False),

@@ -9,8 +9,10 @@ from app.core.settings import Settings
 from app.local.ports import free_port
 
 # Alembic's own comparison skips checks, generated columns and the predicates of indexes.
+# How full pages are kept is set by the migrations alone.
 CATALOG = """
-SELECT indexdef FROM pg_indexes WHERE schemaname = 'ebbtide' AND tablename <> 'alembic_version'
+SELECT regexp_replace(indexdef, ' WITH [(].*?[)]', '') FROM pg_indexes
+WHERE schemaname = 'ebbtide' AND tablename <> 'alembic_version'
 UNION ALL
 SELECT conrelid::regclass || ' ' || pg_get_constraintdef(oid) FROM pg_constraint
 WHERE connamespace = 'ebbtide'::regnamespace AND conrelid::regclass::text NOT LIKE '%alembic%'

@@ -218,6 +218,40 @@ async def test_a_worker_whose_lease_was_taken_over_records_nothing(fleet, hub, e
     assert (await fleet.task(id)).state == "dispatched"
 
 
+async def test_tasks_settled_together_each_keep_their_own_fence_attempts_and_patience(
+    fleet, hub, executor, clock
+):
+    for name, patience in {"pool": "off", "brief": "30s"}.items():
+        spec = {"url": executor.url, "secret": executor.secret, "heartbeat_timeout": patience}
+        await fleet.put(f"targets/{name}", **spec)
+    dispatcher = Dispatcher(hub)
+    retaken, lost = await submit_many(fleet, 2)
+    _, stale = sorted(await dispatcher.claim({"target:pool": 2}), key=lambda p: p.items[0].task)
+    await clock.advance("16s")
+    brief = await fleet.submit(target="brief")
+    parcels = await dispatcher.claim({"target:pool": 2, "target:brief": 1})
+    ours = [stale, *(parcel for parcel in parcels if parcel.items[0].task != lost)]
+
+    await dispatcher.settle([(parcel, await dispatcher.call(parcel)) for parcel in ours])
+
+    rows = await hub.db.all("SELECT id, attempts, check_at - accepted_at FROM ebbtide.tasks")
+    assert {id: (attempts, patience) for id, attempts, patience in rows} == {
+        retaken: (2, timedelta(hours=24)),
+        brief: (1, timedelta(seconds=30)),
+        lost: (0, None),
+    }
+
+
+async def test_a_task_deleted_by_hand_is_not_sent_and_leaves_the_outbox(fleet, hub, executor):
+    deleted, kept = await submit_many(fleet, 2)
+    await hub.db.run("DELETE FROM ebbtide.tasks WHERE id = :id", id=deleted)
+
+    assert await fleet.run(Pass.DELIVER) == {"delivered": 1, "unneeded": 1}
+
+    assert [delivery["hub_task_id"] for delivery in executor.received] == [kept]
+    assert not await hub.db.all("SELECT task FROM ebbtide.outbox")
+
+
 async def test_a_result_that_beats_the_2xx_stands(fleet, executor, api):
     async def finish_first(delivery):
         path = delivery["callback"]["url"].removeprefix(api.url)
