@@ -9,7 +9,7 @@ from benchmarks.figures import HEADER
 from benchmarks.rig import open_rig
 
 USUAL = (
-    *(deliveries.deliver, deliveries.pgqueuer, deliveries.slow_peers, deliveries.first_arrival),
+    *(deliveries.deliver, deliveries.first_arrival),
     *(intake.submit, intake.signals, deadlines.deadlines, deadlines.backlogs),
     *(bulk.imports, bulk.adoption, bulk.edge, width.width, growth.targets, endurance.idle),
     endurance.agent,

@@ -2,63 +2,76 @@
 
 import random
 import time
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack, contextmanager
+from statistics import median
+from typing import NamedTuple
 
 import psycopg
 
 from benchmarks.figures import Figure, latency
 from benchmarks.peers import on_celery, on_pgqueuer, on_procrastinate
 from benchmarks.rig import PROMPT
+from tests.support.cluster import Process
 from tests.support.processes import eventually
 
 TASKS = 20_000
-SLOW_PEERS_TASKS = 4_000  # Their rate is steady long before this, and 20,000 would take minutes.
+FEWER = 5_000  # The slow peers' rate is steady long before this, and 20,000 would take minutes.
+PEERS = (
+    ("PgQueuer, aiohttp", on_pgqueuer, "aiohttp", TASKS),
+    ("PgQueuer, Ebbtide's client", on_pgqueuer, "ours", TASKS),
+    ("Celery, a task each", on_celery, "urllib3", FEWER),
+    ("Procrastinate", on_procrastinate, "aiohttp", FEWER),
+)
 SINKS = {0: "Deliver, instant sink", 50: "Deliver, 50 ms sink"}
 
 
-def rates(rig, workers, n, rounds, enqueue, finished):
-    """Items a second in each round after a warm-up, and the CPU that each item cost."""
-    rig.race(workers, 2000, lambda: enqueue(2000), finished)
-    samples, spent, idle = [], [0, 0], []
+class Contender(NamedTuple):
+    who: str
+    workers: list[Process]
+    enqueue: Callable[[int], object]
+    finished: Callable[[], bool]
+    tasks: int = TASKS
+
+
+def race(rig, work, contenders, rounds):
+    """They take turns, so that a machine whose speed drifts favours none of them."""
+    results = [[_one_round(rig, each) for each in contenders] for _ in range(rounds)]
+    for contender, own in zip(contenders, zip(*results, strict=True), strict=True):
+        rates, database, worker = zip(*own, strict=True)
+        note = f"CPU µs each: {median(worker):.0f} worker, {median(database):.0f} PostgreSQL"
+        yield Figure(work, contender.who, "/s", [*rates], note)
+
+
+def _one_round(rig, contender):
+    """Tasks a second after a warm-up, and the microseconds of CPU that each cost."""
+    _, workers, enqueue, finished, n = contender
+    rig.race(workers, n // 5, lambda: enqueue(n // 5), finished)
+    before = []
 
     def fill():
         enqueue(n)
-        idle[:] = rig.cpu(workers)
+        before.extend(rig.cpu(workers))
 
-    for _ in range(rounds):
-        samples.append(n / rig.race(workers, n, fill, finished))
-        spent = [
-            sum_ + now - then for sum_, now, then in zip(spent, rig.cpu(workers), idle, strict=True)
-        ]
-    database, worker = (seconds / n / rounds * 1e6 for seconds in spent)
-    return samples, f"CPU µs each: {worker:.0f} worker, {database:.0f} PostgreSQL"
+    rate = n / rig.race(workers, n, fill, finished)
+    return rate, *((b - a) / n * 1e6 for a, b in zip(before, rig.cpu(workers), strict=True))
 
 
-def ebbtide_rates(hub, targets, rounds, n=TASKS):
-    return rates(
-        hub.rig, [hub.worker], n, rounds, lambda n: hub.submit(n, targets), hub.outbox_is_empty
-    )
+def ebbtide(who, hub, targets):
+    return Contender(who, [hub.worker], lambda n: hub.submit(n, targets), hub.outbox_is_empty)
 
 
 def deliver(rig, rounds):
     for delay, work in SINKS.items():
-        with rig.ebbtide() as hub:
-            hub.add_targets(["single"], f"/{delay}/")
-            yield Figure(work, "Ebbtide", "/s", *ebbtide_rates(hub, ["single"], rounds))
-            hub.add_targets(["batched"], f"/{delay}/batch", batch_size=100)
-            yield Figure(
-                work, "Ebbtide, 100 a POST", "/s", *ebbtide_rates(hub, ["batched"], rounds)
-            )
-
-
-def pgqueuer(rig, rounds):
-    yield from _peer_rates(rig, rounds, "PgQueuer, aiohttp", on_pgqueuer, TASKS)
-    yield from _peer_rates(rig, rounds, "PgQueuer, Ebbtide's client", on_pgqueuer, TASKS, "ours")
-
-
-def slow_peers(rig, rounds):
-    yield from _peer_rates(rig, rounds, "Celery, a task each", on_celery, SLOW_PEERS_TASKS)
-    yield from _peer_rates(rig, rounds, "Procrastinate", on_procrastinate, SLOW_PEERS_TASKS)
+        path = f"/{delay}/"
+        with ExitStack() as stack:
+            peers = [stack.enter_context(_peer(rig, path, *entry)) for entry in PEERS]
+            hub = stack.enter_context(rig.ebbtide())
+            hub.add_targets(["single"], path)
+            hub.add_targets(["batched"], path + "batch", batch_size=100)
+            single = ebbtide("Ebbtide", hub, ["single"])
+            batched = ebbtide("Ebbtide, 100 a POST", hub, ["batched"])
+            yield from race(rig, work, [single, batched, *peers], rounds)
 
 
 def first_arrival(rig, rounds):
@@ -94,18 +107,16 @@ def _running(rig, peer, path, client="aiohttp"):
             yield url, workers
 
 
-def _peer_rates(rig, rounds, who, peer, n, client="aiohttp"):
-    for delay, work in SINKS.items():
-        with (
-            _running(rig, peer, f"/{delay}/", client) as (url, workers),
-            psycopg.connect(url, autocommit=True) as sql,
-        ):
-            measured = rates(
-                rig,
-                workers,
-                n,
-                rounds,
-                lambda n, url=url: peer.enqueue(url, n, PROMPT),
-                lambda sql=sql: not sql.execute(peer.UNFINISHED).fetchone()[0],
-            )
-        yield Figure(work, who, "/s", *measured)
+@contextmanager
+def _peer(rig, path, who, peer, client, tasks):
+    with (
+        _running(rig, peer, path, client) as (url, workers),
+        psycopg.connect(url, autocommit=True) as sql,
+    ):
+        yield Contender(
+            who,
+            workers,
+            lambda n: peer.enqueue(url, n, PROMPT),
+            lambda: not sql.execute(peer.UNFINISHED).fetchone()[0],
+            tasks,
+        )

@@ -7,7 +7,7 @@ import psycopg
 
 from benchmarks import big_fleet
 from benchmarks.deadlines import lateness
-from benchmarks.deliveries import ebbtide_rates
+from benchmarks.deliveries import ebbtide, race
 from benchmarks.figures import Figure, latency
 from benchmarks.intake import signal_rates, submit_rates
 
@@ -43,7 +43,7 @@ def growth(rig, rounds):
         who = f"{size:,} VMs and tasks"
         with at_rest(rig, size, size) as hub:
             hub.add_targets(["one"], "/0/")
-            yield Figure("Deliver", who, "/s", *ebbtide_rates(hub, ["one"], rounds))
+            yield from race(rig, "Deliver", [ebbtide(who, hub, ["one"])], rounds)
             ids = [id for (id,) in hub.sql.execute(_LIVE)]
             yield Figure(
                 "Activity, none debounced", who, "/s", signal_rates(hub, ids, len(ids), rounds)
@@ -60,10 +60,10 @@ def growth(rig, rounds):
 
 
 def targets(rig, rounds):
-    for n in (1, TARGETS):
-        with rig.ebbtide() as hub:
-            hub.add_targets(names := [f"target-{i}" for i in range(n)], "/0/")
-            yield Figure("Deliver", f"{n:,} targets", "/s", *ebbtide_rates(hub, names, rounds))
+    with rig.ebbtide() as hub:
+        hub.add_targets(names := [f"target-{i}" for i in range(TARGETS)], "/0/")
+        one, many = ebbtide("1 target", hub, names[:1]), ebbtide(f"{TARGETS:,} targets", hub, names)
+        yield from race(rig, "Deliver", [one, many], rounds)
 
 
 def until_quiet(hub):

@@ -175,7 +175,7 @@ def until(condition, limit=300):
     deadline = time.monotonic() + limit
     while not condition():
         assert time.monotonic() < deadline, "the benchmark never finished"
-        time.sleep(0.02)
+        time.sleep(0.01)
 
 
 def cpu_seconds(*pids):
@@ -189,11 +189,22 @@ def cpu_seconds(*pids):
     return ticks / os.sysconf("SC_CLK_TCK")
 
 
+def _grow_the_log(url):
+    """A new server fills each log file with zeros first, at the cost of whoever runs first."""
+    with psycopg.connect(url, autocommit=True) as sql:
+        sql.execute("ALTER SYSTEM SET min_wal_size = '1GB'")
+        sql.execute("SELECT pg_reload_conf()")
+        for _ in range(64):
+            sql.execute("SELECT pg_logical_emit_message(false, '', ''), pg_switch_wal()")
+        sql.execute("CHECKPOINT")
+
+
 @contextmanager
 def open_rig():
     allow_many_connections()
     with ExitStack() as stack:
         servers = stack.enter_context(embedded_servers(durable=True))
+        _grow_the_log(servers.database_url)
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ebbtide-bench-")))
         port = free_port()
         rig = Rig(servers, folder, Client(f"http://127.0.0.1:{port}"))

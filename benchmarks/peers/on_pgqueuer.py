@@ -28,6 +28,7 @@ def _with_queries(database_url, use):
 
 def install(database_url):
     _with_queries(database_url, lambda queries: queries.install())
+    _with_queries(database_url, lambda queries: queries.optimize_autovacuum())
 
 
 def enqueue(database_url, n, prompt):
