@@ -6,7 +6,7 @@ from app.core.passes import Pass
 
 # Each tick triggers one pass: `recover_orphans`, `recycle_idle_vms`, `deliver_tasks` and the rest.
 beat_schedule = {kind.value: {"task": kind.task_name, "schedule": kind.period} for kind in Pass}
-beat_scheduler = "celery.beat:Scheduler"  # In memory: there is nothing to lose, and no file.
+beat_scheduler = "app.worker.beat:Scheduler"
 
 # A slot for every kind of pass, so that none waits for another, and one for a second delivery pass.
 # Passes wait on the network, so this does not follow the number of cores.

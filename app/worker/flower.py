@@ -14,6 +14,7 @@ def secure(settings: Settings) -> None:
     os.environ.setdefault("FLOWER_ADDRESS", "127.0.0.1")
     os.environ.setdefault("FLOWER_BASIC_AUTH", f"admin:{password}")
     os.environ.setdefault("FLOWER_MAX_TASKS", "10000")
+    os.environ.setdefault("FLOWER_ENABLE_EVENTS", "false")  # They are on: no need to keep asking.
     BaseHandler.prepare = _check_password
 
 
