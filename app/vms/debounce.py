@@ -17,17 +17,17 @@ from app.vms.policy import LONGEST_DEBOUNCE
 
 _MILLISECOND = timedelta(milliseconds=1)
 
-# Lists travel as one JSON argument, which costs far less than a thousand arguments.
+# Lists travel as JSON both ways, which costs far less than a thousand values.
 _UNCOVERED = """
 local time, found = redis.call('TIME'), {}
 for _, id in ipairs(cjson.decode(ARGV[2])) do
   if redis.call('GET', ARGV[1] .. id) ~= 'covered' then found[#found + 1] = id end
 end
-return {time[1] * 1000 + math.floor(time[2] / 1000), found}
+return {time[1] * 1000 + math.floor(time[2] / 1000), cjson.encode(found)}
 """
 _COVER = """
-for id, ends in pairs(cjson.decode(ARGV[2])) do
-  redis.call('SET', ARGV[1] .. id, 'covered', 'NX', 'PXAT', ends)
+for _, id in ipairs(cjson.decode(ARGV[2])) do
+  redis.call('SET', ARGV[1] .. id, 'covered', 'NX', 'PXAT', ARGV[3])
 end
 """
 _BURY = """
@@ -54,13 +54,15 @@ async def uncovered(
         asked_at, found = await redis.eval(_UNCOVERED, 0, signal.prefix, orjson.dumps(ids))
     except RedisError:
         return list(ids), None
-    return found, asked_at
+    return [*orjson.loads(found)], asked_at  # Lua writes an empty list as {}.
 
 
-async def cover(redis: Redis, signal: Signal, windows: dict[str, timedelta], asked_at: int) -> None:
-    ends = {id: str(asked_at + window // _MILLISECOND) for id, window in windows.items()}
+async def cover(
+    redis: Redis, signal: Signal, ids: list[str], window: timedelta, asked_at: int
+) -> None:
+    ends = asked_at + window // _MILLISECOND
     with suppress(RedisError):
-        await redis.eval(_COVER, 0, signal.prefix, orjson.dumps(ends))
+        await redis.eval(_COVER, 0, signal.prefix, orjson.dumps(ids), ends)
 
 
 async def bury(redis: Redis, ids: Iterable[str]) -> None:

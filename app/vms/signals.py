@@ -6,6 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
+from app.core.database import as_json
 from app.core.errors import Gone, NotFound
 from app.core.fields import Duration, Line, Model
 from app.core.hub import Hub
@@ -19,6 +20,13 @@ SILENCE = timedelta(hours=1)
 """After this long with no report from any of its VMs, a provider is silent."""
 
 _MISSED_REPORTS = 3
+
+_RECORD = """
+SELECT live, debounce, json_agg(vm) AS ids, provider,
+    bool_or(waking) AS waking, bool_or(review) AS review
+FROM ebbtide.signal(ARRAY(SELECT json_array_elements_text(:ids)), :activity, :source, :at)
+GROUP BY live, debounce, provider
+"""
 
 # Throttled, because all of a provider's VMs share this row.
 _HEARD = """
@@ -88,28 +96,25 @@ async def record(
         return Refused()
 
     is_activity = signal is Signal.ACTIVITY
-    found = await hub.db.all(
-        "SELECT * FROM ebbtide.signal(:ids, :activity, :source, :at)",
-        ids=fresh,
-        activity=is_activity,
-        source=source,
-        at=at,
+    groups = await hub.db.all(
+        _RECORD, ids=as_json(fresh), activity=is_activity, source=source, at=at
     )
-    live = [vm for vm in found if vm.live]
-    if any(vm.waking for vm in live):
+    live = [group for group in groups if group.live]
+    if any(group.waking for group in live):
         hub.wakeups.wake(Pass.POWER)
-    if any(vm.review for vm in live):
+    if any(group.review for group in live):
         hub.wakeups.wake(Pass.SWEEP)
     if live and reported:
-        await _heard_from(hub, {vm.provider for vm in live})
-    if live and asked_at:
-        await debounce.cover(hub.redis, signal, {vm.vm: vm.debounce for vm in live}, asked_at)
+        await _heard_from(hub, {group.provider for group in live})
+    if asked_at:
+        for group in live:
+            await debounce.cover(hub.redis, signal, group.ids, group.debounce, asked_at)
 
-    known = {vm.vm for vm in found}
     refused = Refused(
-        gone=sorted(vm.vm for vm in found if not vm.live), unknown=sorted({*fresh} - known)
+        gone=sorted(id for group in groups if not group.live for id in group.ids),
+        unknown=sorted({*fresh}.difference(*(group.ids for group in groups))),
     )
-    SIGNALS.labels("recorded").inc(len(live))
+    SIGNALS.labels("recorded").inc(sum(len(group.ids) for group in live))
     SIGNALS.labels("gone").inc(len(refused.gone))
     SIGNALS.labels("unknown").inc(len(refused.unknown))
     return refused

@@ -4,13 +4,15 @@
 -- by the claim, or comes second and finds the VM gone. `happened_at` is NULL for "now".
 CREATE FUNCTION ebbtide.signal(ids text[], activity boolean, source text, happened_at timestamptz)
 RETURNS TABLE (vm text, live boolean, provider text, debounce interval, waking boolean, review boolean)
-LANGUAGE plpgsql SET plan_cache_mode = force_custom_plan SET lock_timeout = '5s' AS $$
+LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan SET enable_seqscan = off
+SET enable_bitmapscan = off SET jit = off SET lock_timeout = '5s' AS $$
 #variable_conflict use_column
 DECLARE
     moment timestamptz := least(happened_at, ebbtide.now());
+    -- A locked row stays where it is, so from here on it is found by its place and not its key.
+    places tid[] := ARRAY(
+        SELECT ctid FROM ebbtide.vms WHERE id = ANY(ids) ORDER BY id FOR NO KEY UPDATE);
 BEGIN
-    PERFORM FROM ebbtide.vms WHERE id = ANY(ids) ORDER BY id FOR NO KEY UPDATE;
-
     -- The VM's own row is what counts, so this copy waits for no lock, and a new task does not
     -- rewrite all those queued before it.
     IF activity AND source <> 'a new task' THEN
@@ -23,7 +25,7 @@ BEGIN
 
     RETURN QUERY
     WITH found AS (
-        SELECT v.id, v.provider, coalesce(p.debounce, '0') AS debounce,
+        SELECT v.ctid AS place, v.id, v.provider, coalesce(p.debounce, '0') AS debounce,
             v.state IN ('running', 'sleeping', 'waking') AS live,
             -- News from before the VM fell asleep does not wake it.
             v.desired = 'sleeping' AND (happened_at IS NULL OR moment >= v.state_since) AS rouse,
@@ -36,7 +38,7 @@ BEGIN
             greatest(v.active_until, v.awake_until) AS silent_since,
             CASE WHEN activity THEN greatest(v.active_until, v.registered_at) END AS idle_since
         FROM ebbtide.vms v LEFT JOIN ebbtide.policies p ON p.name = v.policy
-        WHERE v.id = ANY(ids)
+        WHERE v.ctid = ANY(places)
     ), spells AS (
         -- Any signal ends a spell with no signal, and activity also ends one with no activity.
         INSERT INTO ebbtide.quiet_spells (vm, signal, began_at, ended_at)
@@ -58,7 +60,7 @@ BEGIN
             state_since = CASE WHEN f.rouse AND NOT f.untouched THEN ebbtide.now()
                                ELSE v.state_since END,
             due_at = CASE WHEN f.rouse AND v.fence IS NULL THEN ebbtide.now() ELSE v.due_at END
-        FROM found f WHERE v.id = ANY(ids) AND v.id = f.id AND f.live
+        FROM found f WHERE v.ctid = f.place AND f.live
     )
     SELECT id::text COLLATE "default", live, provider::text COLLATE "default", debounce,
         live AND rouse, live AND review

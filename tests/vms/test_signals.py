@@ -1,5 +1,6 @@
 """Activity, keep-awake and their debounce."""
 
+import asyncio
 from datetime import timedelta
 
 import pytest
@@ -9,9 +10,13 @@ from app.local.ports import free_port
 from app.vms import debounce, signals
 from app.vms.debounce import Signal
 from tests.support.api import ADMIN_TOKEN
+from tests.support.fleet import eventually
 from tests.support.lifecycle import after, failing, state
 
 WINDOW = timedelta(seconds=30)
+BLOCKED = """
+SELECT pid FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'
+"""
 
 
 async def test_activity_moves_every_deadline_and_keep_awake_only_sleep(fleet, clock):
@@ -80,7 +85,7 @@ async def test_a_key_set_late_cannot_replace_the_tombstone(fleet, api, hub):
     _, asked_at = await debounce.uncovered(hub.redis, Signal.ACTIVITY, [vm])
 
     await fleet.post(f"vms/{vm}/recycle")
-    await debounce.cover(hub.redis, Signal.ACTIVITY, {vm: WINDOW}, asked_at)
+    await debounce.cover(hub.redis, Signal.ACTIVITY, [vm], WINDOW, asked_at)
 
     assert (await api.post(f"/v1/vms/{vm}/activity")).status == 410
 
@@ -160,3 +165,28 @@ async def test_taskflow_activity_with_no_usable_time_is_now(fleet, api, seconds)
     await after(fleet, "1s")
 
     assert await state(fleet, vm) == "running"
+
+
+async def test_a_signal_that_waited_for_another_write_of_its_vm_is_recorded(fleet, hub):
+    vm = await fleet.add_vm()
+
+    async with hub.db.transaction() as tx:
+        await tx.run("UPDATE ebbtide.vms SET owner = 'ml'")
+        signal = asyncio.create_task(fleet.post(f"vms/{vm}/activity"))
+        await eventually(lambda: hub.db.all(BLOCKED))
+    await signal
+
+    assert (await fleet.get(vm)).last_active_at
+
+
+async def test_each_vm_of_a_batch_is_debounced_by_its_own_policy(fleet, clock):
+    await fleet.put("policies/brief", sleep_after="50s")
+    usual, brief = await fleet.add_vm(), await fleet.add_vm(policy="brief")
+    await fleet.post("signals", activity=[usual, brief])
+    await clock.advance("6s")
+    between = await clock.now()
+
+    await fleet.post("signals", activity=[usual, brief])
+
+    assert (await fleet.get(usual)).last_active_at < between
+    assert (await fleet.get(brief)).last_active_at > between
