@@ -25,6 +25,13 @@ class Figure:
 HEADER = "| Work | Who | Median | Spread | |\n|---|---|---|---|---|"
 
 
+def in_turns(work, contenders, rounds):
+    """The rate of each, after a warm-up. They alternate, as the machine's speed may drift."""
+    _warm_up, *results = [[rate() for rate in contenders.values()] for _ in range(rounds + 1)]
+    for who, samples in zip(contenders, zip(*results, strict=True), strict=True):
+        yield Figure(work, who, "/s", [*samples])
+
+
 def latency(work, who, seconds):
     """The spread is from the fastest to the slowest, and the note gives p99."""
     milliseconds = [value * 1000 for value in seconds]

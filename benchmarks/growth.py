@@ -2,14 +2,15 @@
 
 import time
 from contextlib import contextmanager
+from functools import partial
 
 import psycopg
 
 from benchmarks import big_fleet
 from benchmarks.deadlines import lateness
 from benchmarks.deliveries import ebbtide, race
-from benchmarks.figures import Figure, latency
-from benchmarks.intake import signal_rates, submit_rates
+from benchmarks.figures import Figure, in_turns, latency
+from benchmarks.intake import signal_rate, submitting
 
 SIZES = (10_000, 100_000, 1_000_000)
 TARGETS = 5000
@@ -45,9 +46,8 @@ def growth(rig, rounds):
             hub.add_targets(["one"], "/0/")
             yield from race(rig, "Deliver", [ebbtide(who, hub, ["one"])], rounds)
             ids = [id for (id,) in hub.sql.execute(_LIVE)]
-            yield Figure(
-                "Activity, none debounced", who, "/s", signal_rates(hub, ids, len(ids), rounds)
-            )
+            signals = {who: partial(signal_rate, hub, ids)}
+            yield from in_turns("Activity, none debounced", signals, rounds)
             until_quiet(hub)
             before = sum(rig.cpu([hub.worker]))
             time.sleep(20)
@@ -56,7 +56,8 @@ def growth(rig, rounds):
             )
             hub.add_provider()
             yield latency("Deadline to the provider's call", who, lateness(hub, f"n{size}", 50))
-            yield Figure("Submit", who, "/s", submit_rates(hub, rounds))
+            with submitting(hub) as submit:
+                yield from in_turns("Submit", {who: submit}, rounds)
 
 
 def targets(rig, rounds):
