@@ -11,51 +11,56 @@ CREATE FUNCTION ebbtide.object_fault(given jsonb) RETURNS text LANGUAGE sql IMMU
     END
 $$;
 
--- What is wrong with the form of a task, or NULL.
-CREATE FUNCTION ebbtide.task_fault(task jsonb) RETURNS text LANGUAGE plpgsql IMMUTABLE AS $$
-DECLARE
-    fields CONSTANT text[] := '{prompt,target,vm,agent,model_params,metadata,idempotency_key,ttl,timeout,recycle_vm_on}';
-    field text;
-BEGIN
-    IF jsonb_typeof(task) IS DISTINCT FROM 'object' THEN
-        RETURN 'a task is a JSON object, such as {"prompt": "…", "target": "…"}';
-    ELSIF task - fields <> '{}' THEN
-        RETURN format('%s: unknown field; a task has %s',
-            (SELECT left(min(key), 60) FROM jsonb_object_keys(task - fields) key),
-            array_to_string(fields, ', '));
-    ELSIF jsonb_typeof(task->'prompt') IS DISTINCT FROM 'string' THEN
-        RETURN 'prompt: is required, and must be a string';
-    ELSIF octet_length(task->>'prompt') > 1048576 THEN
-        RETURN 'prompt: is over the limit of 1 MiB; send a reference to the text instead';
-    ELSIF task->>'target' IS NULL AND task->>'vm' IS NULL THEN
-        RETURN 'target: give a target, a vm or both';
-    END IF;
+CREATE FUNCTION ebbtide.name_fault(given jsonb) RETURNS text LANGUAGE sql IMMUTABLE AS $$
+    SELECT CASE WHEN jsonb_typeof(given) NOT IN ('string', 'null')
+        OR length(given #>> '{}') NOT BETWEEN 1 AND 255
+    THEN 'must be a string of 1 to 255 characters' END
+$$;
 
-    FOREACH field IN ARRAY CASE WHEN task ?| fields[4:] THEN fields[2:] ELSE '{target,vm}' END LOOP
-        CONTINUE WHEN task->>field IS NULL;
-        IF field IN ('model_params', 'metadata') THEN
-            IF ebbtide.object_fault(task->field) IS NOT NULL THEN
-                RETURN field || ': ' || ebbtide.object_fault(task->field);
-            END IF;
-        ELSIF field IN ('ttl', 'timeout') THEN
-            IF (ebbtide.duration(task->>field) <= '30 days') IS NOT TRUE THEN
-                RETURN format('%s: %s is not a duration between 1ms and 30d: write a number and a '
-                    'unit, such as 500ms, 90s, 1h30m or 3d', field, left((task->field)::text, 60));
-            END IF;
-        ELSIF field = 'recycle_vm_on' THEN
-            IF jsonb_typeof(task->field) <> 'array'
-                OR NOT task->field <@ '["succeeded", "failed", "cancelled", "expired", "deleted"]'
-            THEN
-                RETURN field || ': must be a list of succeeded, failed, cancelled, expired, deleted';
-            ELSIF task->field <> '[]' AND task->>'vm' IS NULL THEN
-                RETURN field || ': needs a vm to recycle';
-            END IF;
-        ELSIF jsonb_typeof(task->field) <> 'string' OR length(task->>field) NOT BETWEEN 1 AND 255 THEN
-            RETURN field || ': must be a string of 1 to 255 characters';
-        END IF;
-    END LOOP;
-    RETURN NULL;
-END $$;
+CREATE FUNCTION ebbtide.duration_fault(given jsonb) RETURNS text LANGUAGE sql STABLE AS $$
+    SELECT CASE WHEN given <> 'null' AND (ebbtide.duration(given #>> '{}') <= '30 days') IS NOT TRUE
+    THEN left(given::text, 60) || ' is not a duration between 1ms and 30d: write a number and a '
+        'unit, such as 500ms, 90s, 1h30m or 3d' END
+$$;
+
+CREATE FUNCTION ebbtide.task_fields() RETURNS text[] LANGUAGE sql IMMUTABLE AS $$
+    SELECT '{prompt,target,vm,agent,model_params,metadata,idempotency_key,ttl,timeout,recycle_vm_on}'::text[]
+$$;
+
+-- What is wrong with the form of a task, or NULL. It is one expression, so that it is inlined.
+CREATE FUNCTION ebbtide.task_fault(task jsonb) RETURNS text LANGUAGE sql STABLE AS $$
+    SELECT CASE
+        WHEN jsonb_typeof(task) IS DISTINCT FROM 'object'
+            THEN 'a task is a JSON object, such as {"prompt": "…", "target": "…"}'
+        WHEN task - ebbtide.task_fields() <> '{}' THEN format('%s: unknown field; a task has %s',
+            left(jsonb_path_query_first(task - ebbtide.task_fields(), '$.keyvalue()')->>'key', 60),
+            array_to_string(ebbtide.task_fields(), ', '))
+        WHEN jsonb_typeof(task->'prompt') IS DISTINCT FROM 'string'
+            THEN 'prompt: is required, and must be a string'
+        WHEN octet_length(task->>'prompt') > 1048576
+            THEN 'prompt: is over the limit of 1 MiB; send a reference to the text instead'
+        WHEN task->>'target' IS NULL AND task->>'vm' IS NULL THEN 'target: give a target, a vm or both'
+        ELSE coalesce(
+            'target: ' || ebbtide.name_fault(task->'target'),
+            'vm: ' || ebbtide.name_fault(task->'vm'),
+            CASE WHEN task ?| (ebbtide.task_fields())[4:] THEN coalesce(
+                'agent: ' || ebbtide.name_fault(task->'agent'),
+                'model_params: ' || ebbtide.object_fault(nullif(task->'model_params', 'null')),
+                'metadata: ' || ebbtide.object_fault(nullif(task->'metadata', 'null')),
+                'idempotency_key: ' || ebbtide.name_fault(task->'idempotency_key'),
+                'ttl: ' || ebbtide.duration_fault(task->'ttl'),
+                'timeout: ' || ebbtide.duration_fault(task->'timeout'),
+                'recycle_vm_on: ' || CASE
+                    WHEN task->>'recycle_vm_on' IS NULL THEN NULL
+                    WHEN jsonb_typeof(task->'recycle_vm_on') <> 'array' OR NOT task->'recycle_vm_on'
+                        <@ '["succeeded", "failed", "cancelled", "expired", "deleted"]'
+                        THEN 'must be a list of succeeded, failed, cancelled, expired, deleted'
+                    WHEN task->'recycle_vm_on' <> '[]' AND task->>'vm' IS NULL
+                        THEN 'needs a vm to recycle'
+                END
+            ) END)
+    END
+$$;
 
 -- A plain INSERT is held to the same limits, so that no row can poison a pass.
 CREATE FUNCTION ebbtide.check_task() RETURNS trigger LANGUAGE plpgsql AS $$
@@ -95,6 +100,7 @@ DECLARE
     size int := CASE WHEN jsonb_typeof(batch) = 'array' THEN jsonb_array_length(batch) END;
     prefix text := CASE WHEN size > 1 THEN 'tasks.%s.' ELSE '' END;
     with_vms boolean := batch @? '$[*].vm';
+    began bigint := ebbtide.micros();
     ids uuid[];
     fresh uuid[];
     fault record;
@@ -116,7 +122,7 @@ BEGIN
         ORDER BY vms.id FOR NO KEY UPDATE;
     END IF;
 
-    ids := ARRAY(SELECT ebbtide.new_id() FROM generate_series(1, size));
+    ids := ARRAY(SELECT ebbtide.id_at(micros) FROM generate_series(began, began + size - 1) micros);
     WITH given AS (
         -- In the order of their keys, so that two batches that share some cannot deadlock.
         SELECT ids[n + 1] AS id, batch->n AS task FROM unnest(ARRAY(
@@ -206,10 +212,13 @@ BEGIN
     END LOOP;
 END $$;
 
+CREATE FUNCTION ebbtide.without_nulls(task jsonb) RETURNS jsonb LANGUAGE sql IMMUTABLE
+AS $$ SELECT jsonb_object_agg(key, value) FROM jsonb_each(task) WHERE value <> 'null' $$;
+
 -- The same for two bodies that differ only in order, spacing or fields set to null.
-CREATE FUNCTION ebbtide.fingerprint(task jsonb) RETURNS bytea LANGUAGE sql IMMUTABLE AS $$
-    SELECT sha256(convert_to(jsonb_object_agg(key, value)::text, 'UTF8'))
-    FROM jsonb_each(task) WHERE value <> 'null'
+CREATE FUNCTION ebbtide.fingerprint(task jsonb) RETURNS bytea LANGUAGE sql STABLE AS $$
+    SELECT sha256(convert_to(CASE WHEN task @? 'strict $.* ? (@ == null)'
+        THEN ebbtide.without_nulls(task) ELSE task END::text, 'UTF8'))
 $$;
 
 -- With its owner's rights, so that a caller needs no access to prompts or secrets: only a grant.

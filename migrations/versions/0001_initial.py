@@ -36,17 +36,23 @@ TABLES = [
 ]
 FUNCTIONS = [
     "submit_task",
-    "submit_tasks",
     "fingerprint",
+    "without_nulls",
+    "submit_tasks",
     "weight",
     "lane",
     "check_task",
     "task_fault",
+    "task_fields",
+    "duration_fault",
+    "name_fault",
     "object_fault",
     "signal",
     "refuse",
     "duration",
     "new_id",
+    "micros",
+    "id_at",
     "now",
 ]
 

@@ -1,4 +1,5 @@
 import asyncio
+import itertools
 import json
 from datetime import timedelta
 
@@ -167,3 +168,17 @@ def test_sql_and_python_read_durations_alike(new_database):
                 assert in_sql is None or in_sql > timedelta(days=36_525)
 
         check()
+
+
+@pytest.mark.parametrize("number", ["1", "007", "90", "999999", "9" * 15, "0" * 300 + "1"])
+def test_every_mix_of_units_is_read_in_sql_or_is_too_long(new_database, number):
+    parts = [(f"{number}{unit}", "") for unit in ("d", "h", "m", "s", "ms")]
+    texts = [*map("".join, itertools.product(*parts))][:-1]
+
+    with psycopg.connect(new_database()) as sql:
+        read = sql.execute("SELECT t, ebbtide.duration(t) FROM unnest(%s::text[]) t", [texts])
+        for text, in_sql in read:
+            try:
+                assert parse_duration(text) == in_sql or parse_duration(text) > timedelta(days=30)
+            except ValueError:
+                assert in_sql is None or in_sql > timedelta(days=30)
