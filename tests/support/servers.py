@@ -5,6 +5,7 @@ import secrets
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
+from app.local.binaries import POSTGRES_MAJOR
 from app.local.child import scratch_folder
 from app.local.ports import free_port
 from app.local.servers import Postgres, Valkey
@@ -23,8 +24,9 @@ class Servers:
 @contextmanager
 def servers():
     """Fresh servers for this process alone. They end with it, however it ends."""
+    major = int(os.environ.get("TEST_POSTGRES", POSTGRES_MAJOR))
     with ExitStack() as stack:
-        yield _containers(stack) or stack.enter_context(embedded_servers())
+        yield _containers(stack, major) or stack.enter_context(embedded_servers(major=major))
 
 
 @contextmanager
@@ -40,7 +42,7 @@ def embedded_servers(*, durable=False, **postgres_options):
         yield Servers(postgres.url, valkey.url, postgres, valkey)
 
 
-def _containers(stack):
+def _containers(stack, major):
     if os.environ.get("TEST_SERVERS") == "embedded":
         return None
     import docker
@@ -52,7 +54,7 @@ def _containers(stack):
         from testcontainers.community.redis import RedisContainer
 
         password = secrets.token_hex(16)
-        postgres = PostgresContainer("postgres:18", password=password, driver=None)
+        postgres = PostgresContainer(f"postgres:{major}", password=password, driver=None)
         postgres.with_command("postgres -c fsync=off -c max_connections=300")
         stack.enter_context(postgres)
         redis = stack.enter_context(RedisContainer("redis:8", password=password))
