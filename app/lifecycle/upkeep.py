@@ -1,4 +1,4 @@
-"""Housekeeping: lost deadlines are put back, and what is past its retention is removed."""
+"""Housekeeping: lost deadlines are put back, and what is dead or past its retention is removed."""
 
 from collections import Counter
 
@@ -6,6 +6,7 @@ from app.core.hub import Hub
 from app.core.passes import Counts
 from app.core.seats import Seat
 from app.lifecycle.repairer import DeadlineRepairer
+from app.tasks.vacuum import vacuum_outbox
 
 _BATCH = 1000
 _TIDIED = "ebbtide:tidied"
@@ -33,7 +34,7 @@ async def upkeep(hub: Hub, seat: Seat) -> Counts:
     counts = +await DeadlineRepairer(hub).repair_if_due()
     if await hub.redis.set(_TIDIED, 1, nx=True, ex=_TIDY_EVERY_SECONDS):
         counts += await remove_expired(hub, seat)
-    return counts
+    return counts + await vacuum_outbox(hub)
 
 
 async def remove_expired(hub: Hub, seat: Seat) -> Counts:
