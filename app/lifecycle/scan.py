@@ -47,7 +47,7 @@ async def scan(hub: Hub, wanted: ScanFilter) -> ScanPage:
             found.setdefault(stray.id, stray)
         return ScanPage(vms=[found.get(id) or _finding(id, None) for id in wanted.id], next=None)
 
-    of_provider = "provider = coalesce(:provider, provider)"
+    of_provider = "provider = :provider" if wanted.provider else "true"
     findings, after = [], wanted.cursor.removeprefix(_STRAY)
     if after == wanted.cursor:
         ids = await evidence.live_page(hub.db, after, of_provider, provider=wanted.provider)
