@@ -16,6 +16,9 @@ SCHEMA = "ebbtide"
 metadata = sa.MetaData(schema=SCHEMA)
 
 LIVE_TASK = "state IN ('queued', 'dispatched', 'running')"
+ALL_LIVE_TASKS = f"{LIVE_TASK} AND isfinite(check_at)"
+"""The same tasks, for statements that want their index. After a quiet spell the planner thinks it
+empty, so under the plain condition it would read a whole burst of tasks to find any one of them."""
 LIVE_VM = "state IN ('running', 'sleeping', 'waking')"
 
 _NOW = "ebbtide.now()"
@@ -211,7 +214,7 @@ tasks = Table(
     _index(
         "tasks_unsuccessful", "state", "id", where="state IN ('failed', 'cancelled', 'expired')"
     ),
-    _index("tasks_check", "check_at", where=LIVE_TASK),
+    _index("tasks_check", "check_at", where=ALL_LIVE_TASKS),
     _index("tasks_in_flight", "target", where="state IN ('dispatched', 'running')"),
     _index("tasks_ended", "ended_at", where="ended_at IS NOT NULL"),
     _index("tasks_metadata", "metadata", where="metadata <> '{}'", postgresql_using="gin"),

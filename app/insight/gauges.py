@@ -17,6 +17,7 @@ from prometheus_client.core import GaugeMetricFamily
 
 from app.core.hub import Hub
 from app.core.passes import Pass
+from app.core.schema import ALL_LIVE_TASKS
 from app.core.wakeups import BEAT
 from app.lifecycle.status import seconds_since, status
 from app.lifecycle.timetable import Brake
@@ -39,11 +40,11 @@ _BACKLOG = " UNION ALL ".join(
     FROM ebbtide.{table} WHERE due_at IS NOT NULL"""
     for queue, table in _QUEUES.items()
 )
-_AGES = """
+_AGES = f"""
 SELECT greatest(date_part('epoch', ebbtide.now() - min(created_at)), 0) AS task,
     (SELECT greatest(date_part('epoch', ebbtide.now() - min(review_at)), 0)
      FROM ebbtide.vms WHERE review_at IS NOT NULL) AS review
-FROM ebbtide.tasks WHERE state = 'queued'
+FROM ebbtide.tasks WHERE state = 'queued' AND {ALL_LIVE_TASKS}
 """
 _BREAKERS = """
 SELECT split_part(lane, ':', 1) AS kind, count(*) AS n FROM ebbtide.breakers

@@ -9,7 +9,7 @@ from redis import RedisError
 from app.core import outage
 from app.core.hub import Hub
 from app.core.passes import Pass
-from app.core.schema import LIVE_TASK
+from app.core.schema import ALL_LIVE_TASKS
 from app.core.wakeups import BEAT, LAST_SEEN
 from app.lifecycle import alerts
 from app.lifecycle.alerts import Alert, Level
@@ -27,7 +27,7 @@ SELECT ebbtide.now() AS now, (SELECT paused_at FROM ebbtide.control) AS paused_a
         SELECT state, count(*) AS n FROM ebbtide.vms WHERE NOT is_recycled GROUP BY state
     ) s) AS vms,
     (SELECT json_object_agg(state, n) FROM (
-        SELECT state, count(*) AS n FROM ebbtide.tasks WHERE {LIVE_TASK} GROUP BY state
+        SELECT state, count(*) AS n FROM ebbtide.tasks WHERE {ALL_LIVE_TASKS} GROUP BY state
     ) s) AS tasks,
     (SELECT json_object_agg(brake, n) FROM (
         SELECT brake, count(*) AS n FROM ebbtide.vms WHERE brake IS NOT NULL GROUP BY brake

@@ -18,7 +18,7 @@ from app.core.errors import Invalid
 from app.core.hub import Hub
 from app.core.metrics import ORPHANS_DISCOVERED
 from app.core.passes import Counts, Pass
-from app.core.schema import LIVE_TASK
+from app.core.schema import ALL_LIVE_TASKS
 from app.core.seats import Seat
 from app.core.settings import Settings
 from app.events.log import Event, emit
@@ -32,7 +32,7 @@ BATCH = 1000
 log = structlog.get_logger()
 
 _LOCK = f"""
-SELECT id FROM ebbtide.tasks WHERE {LIVE_TASK} AND check_at <= ebbtide.now()
+SELECT id FROM ebbtide.tasks WHERE {ALL_LIVE_TASKS} AND check_at <= ebbtide.now()
 ORDER BY check_at LIMIT {BATCH} FOR NO KEY UPDATE SKIP LOCKED
 """
 

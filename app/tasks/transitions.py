@@ -13,13 +13,14 @@ TerminalState = Literal["succeeded", "failed", "cancelled", "expired"]
 
 MAX_RESULT_BYTES = 2**20
 
+# Each LIMIT tells the planner how few rows come: for the 100 it assumes, it may read the table.
 _END = f"""
 WITH ended AS (
     UPDATE ebbtide.tasks t SET state = e.state, reason = e.reason, detail = e.detail,
         result = e.result, ended_at = ebbtide.now(),
         attempts = t.attempts + coalesce((SELECT attempts FROM ebbtide.outbox WHERE task = t.id), 0)
-    FROM json_to_recordset(:endings)
-        AS e(task uuid, state text, reason text, detail text, result jsonb)
+    FROM (SELECT * FROM json_to_recordset(:endings)
+        AS (task uuid, state text, reason text, detail text, result jsonb) LIMIT :count) e
     WHERE t.id = e.task AND t.{LIVE_TASK}
     RETURNING t.id, t.state, t.reason, t.vm, t.target, t.metadata,
         t.vm IS NOT NULL AND t.state = ANY(t.recycle_vm_on) AS hooked
@@ -41,7 +42,8 @@ UPDATE ebbtide.tasks t SET heard_at = ebbtide.now(), rescues = 0,
     accepted_at = coalesce(accepted_at, ebbtide.now()),
     started_at = coalesce(started_at, CASE WHEN h.running THEN ebbtide.now() END),
     check_at = CASE WHEN t.state = 'queued' THEN ebbtide.now() ELSE check_at END
-FROM json_to_recordset(:signs) AS h(task uuid, running boolean, progress jsonb)
+FROM (SELECT * FROM json_to_recordset(:signs)
+    AS (task uuid, running boolean, progress jsonb) LIMIT :count) h
 WHERE t.id = h.task AND t.{LIVE_TASK}
 RETURNING t.id, t.vm
 """
@@ -79,7 +81,7 @@ async def lock(tx: Transaction, ids: Sequence[str]) -> None:
 
 async def end(tx: Transaction, endings: Sequence[Ending], actor: str = SYSTEM) -> Sequence[Row]:
     """Returns the tasks that were still live."""
-    ended = await tx.all(_END, endings=as_json(endings)) if endings else ()
+    ended = await tx.all(_END, endings=as_json(endings), count=len(endings)) if endings else ()
     await emit(tx, *(_event(task, actor) for task in ended))
     if any(task.hooked for task in ended):
         tx.wake(Pass.SWEEP)
@@ -90,7 +92,7 @@ async def end(tx: Transaction, endings: Sequence[Ending], actor: str = SYSTEM) -
 
 async def hear(db: Queries, signs: Sequence[SignOfLife]) -> Sequence[Row]:
     """Returns the tasks that were still live."""
-    return await db.all(_HEARD, signs=as_json(signs)) if signs else ()
+    return await db.all(_HEARD, signs=as_json(signs), count=len(signs)) if signs else ()
 
 
 def expiry(task: str, may_have_arrived: bool, last_error: str | None) -> Ending:

@@ -314,7 +314,9 @@ def create_tables() -> None:
         "tasks",
         ["check_at"],
         schema="ebbtide",
-        postgresql_where=sa.text("state IN ('queued', 'dispatched', 'running')"),
+        postgresql_where=sa.text(
+            "state IN ('queued', 'dispatched', 'running') AND isfinite(check_at)"
+        ),
     )
     op.create_index(
         "tasks_ended",
