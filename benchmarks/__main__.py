@@ -10,11 +10,11 @@ from benchmarks.rig import open_rig
 
 USUAL = (
     *(deliveries.deliver, deliveries.first_arrival),
-    *(intake.submit, intake.signals, deadlines.deadlines, deadlines.backlogs),
+    *(intake.submit, intake.signals, intake.callbacks, deadlines.deadlines, deadlines.backlogs),
     *(bulk.imports, bulk.adoption, bulk.edge, width.width, growth.targets, endurance.idle),
     endurance.agent,
 )
-LONG = (growth.growth, endurance.soak)
+LONG = (growth.growth, growth.backlog, width.width_at_a_million, endurance.soak)
 BENCHMARKS = {benchmark.__name__: benchmark for benchmark in USUAL + LONG}
 
 parser = argparse.ArgumentParser("make bench ARGS=...", description="Prints a Markdown table.")

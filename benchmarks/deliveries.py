@@ -46,7 +46,8 @@ def race(rig, work, contenders, rounds):
 def _one_round(rig, contender):
     """Tasks a second after a warm-up, and the microseconds of CPU that each cost."""
     _, workers, enqueue, finished, n = contender
-    rig.race(workers, n // 5, lambda: enqueue(n // 5), finished)
+    warm_up = min(n, TASKS) // 5
+    rig.race(workers, warm_up, lambda: enqueue(warm_up), finished)
     before = []
 
     def fill():
@@ -100,11 +101,14 @@ def _waits(rig, rounds, submit):
 
 @contextmanager
 def _running(rig, peer, path, client="aiohttp"):
-    with rig.database() as url:
+    with rig.database() as url, ExitStack() as stack:
         peer.install(url)
-        with peer.workers(rig, url, rig.sink.url + path, client) as workers:
-            eventually(lambda: all("ready" in worker.log.read_text() for worker in workers))
-            yield url, workers
+        on_celery.app.conf.broker_url = broker = rig.servers.redis_url
+        given = {"BROKER": broker, "DATABASE": url, "URL": rig.sink.url + path, "CLIENT": client}
+        env = {f"PEER_{name}": value for name, value in given.items()}
+        workers = [stack.enter_context(rig.process(*c, **env)) for c in peer.commands(path)]
+        eventually(lambda: all("ready" in worker.log.read_text() for worker in workers))
+        yield url, workers
 
 
 @contextmanager

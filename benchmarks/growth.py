@@ -67,6 +67,17 @@ def targets(rig, rounds):
         yield from race(rig, "Deliver", [one, many], rounds)
 
 
+def backlog(rig, rounds):
+    """One round, which lasts long enough for dead rows to tell."""
+    with rig.ebbtide() as hub:
+        hub.add_targets(["one"], "/0/")
+        short = ebbtide("20,000 queued", hub, ["one"])
+        long = short._replace(who="1,000,000 queued", tasks=1_000_000)
+        yield from race(rig, "Deliver", [short], rounds)
+        yield from race(rig, "Deliver", [long], 1)
+        yield from race(rig, "Deliver", [short._replace(who="20,000 queued, afterwards")], rounds)
+
+
 def until_quiet(hub):
     """Until the worker has caught up: a loaded fleet starts with no deadlines in Redis."""
     for _ in range(300):

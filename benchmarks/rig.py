@@ -189,11 +189,14 @@ def cpu_seconds(*pids):
     return ticks / os.sysconf("SC_CLK_TCK")
 
 
-def _grow_the_log(url):
-    """A new server fills each log file with zeros first, at the cost of whoever runs first."""
-    with psycopg.connect(url, autocommit=True) as sql:
-        sql.execute("ALTER SYSTEM SET min_wal_size = '1GB'")
-        sql.execute("SELECT pg_reload_conf()")
+def _break_in(postgres):
+    """Makes it like a server in use, where no contender pays for another's pages or log files."""
+    with psycopg.connect(postgres.url, autocommit=True) as sql:
+        for setting in ("shared_buffers = '1GB'", "min_wal_size = '1GB'", "max_wal_size = '4GB'"):
+            sql.execute(f"ALTER SYSTEM SET {setting}")
+    postgres.stop()
+    postgres.start()
+    with psycopg.connect(postgres.url, autocommit=True) as sql:
         for _ in range(64):
             sql.execute("SELECT pg_logical_emit_message(false, '', ''), pg_switch_wal()")
         sql.execute("CHECKPOINT")
@@ -204,7 +207,7 @@ def open_rig():
     allow_many_connections()
     with ExitStack() as stack:
         servers = stack.enter_context(embedded_servers(durable=True))
-        _grow_the_log(servers.database_url)
+        _break_in(servers.postgres)
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ebbtide-bench-")))
         port = free_port()
         rig = Rig(servers, folder, Client(f"http://127.0.0.1:{port}"))

@@ -13,8 +13,6 @@ from benchmarks.growth import at_rest
 from benchmarks.rig import PROMPT, SECRET, TOKEN
 from tests.support.cluster import BIN, environment
 
-SIZES = {"small": (200, 2000), "large": (100_000, 1_000_000)}
-
 # {vm} and {task} are a live VM and task that no call has used, and {ended} is an ended task.
 ROUTES = """
 GET /healthz | GET /readyz | GET /openapi.json | GET /guest.pyz | GET /metrics | GET /v1/status
@@ -126,10 +124,14 @@ def _calls(hub):
         yield SimpleNamespace(name=f"ebbtide {line}", line=line, prepare=command)
 
 
-def width(rig, rounds):
+def width_at_a_million(rig, rounds):
+    return width(rig, rounds, fleet=1_000_000)
+
+
+def width(rig, rounds, fleet=100_000):
     """Slowest first."""
     timings = {}
-    for size, (vms, tasks) in SIZES.items():
+    for size, (vms, tasks) in {"small": (200, 2000), "large": (fleet, 1_000_000)}.items():
         with at_rest(rig, vms, tasks) as hub:
             hub.add_provider()
             hub.add_targets(["sink"], "/0/")
@@ -141,4 +143,4 @@ def width(rig, rounds):
                 timings.setdefault(call.name, {})[size] = samples
     for name, sizes in sorted(timings.items(), key=lambda t: -statistics.median(t[1]["large"])):
         small = f"{statistics.median(sizes['small']):.1f} ms when small"
-        yield Figure(f"`{name}`", "100,000 VMs, 1,000,000 tasks", "ms", sizes["large"], small)
+        yield Figure(f"`{name}`", f"{fleet:,} VMs, 1,000,000 tasks", "ms", sizes["large"], small)

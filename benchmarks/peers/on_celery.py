@@ -1,24 +1,27 @@
 """Plain Celery: one task for each delivery, which POSTs and then commits its row."""
 
 import os
-from contextlib import contextmanager
 from functools import cache
 
 import psycopg
 import urllib3
 from celery import Celery, signals
+from psycopg_pool import ConnectionPool
 
 from benchmarks.peers.work import signed
 
+# The fastest of prefork, solo, threads and gevent, at several sizes: workers, and their options.
+QUICK_SINK, SLOW_SINK = (3, "--pool solo"), (2, "--pool gevent --concurrency 100")
 UNFINISHED = "SELECT EXISTS (SELECT FROM jobs WHERE NOT done)"
 
 app = Celery("peer", broker=os.environ.get("PEER_BROKER"), set_as_current=False)
-app.conf.update(task_ignore_result=True, worker_prefetch_multiplier=16)
+app.conf.update(task_ignore_result=True, worker_prefetch_multiplier=64)
 
 
 @cache
 def _connections():
-    return urllib3.PoolManager(), psycopg.connect(os.environ["PEER_DATABASE"], autocommit=True)
+    options = {"min_size": 1, "max_size": 8, "kwargs": {"autocommit": True}, "open": True}
+    return urllib3.PoolManager(maxsize=100), ConnectionPool(os.environ["PEER_DATABASE"], **options)
 
 
 @app.task(name="deliver")
@@ -26,7 +29,9 @@ def deliver(id, prompt):
     http, database = _connections()
     headers, body = signed(id, prompt)
     assert http.request("POST", os.environ["PEER_URL"], body=body, headers=headers).status == 200
-    database.execute("UPDATE jobs SET done = true WHERE id = %s", [id])
+    connection = database.getconn()
+    connection.execute("UPDATE jobs SET done = true WHERE id = %s", [id])
+    database.putconn(connection)
 
 
 @signals.worker_ready.connect
@@ -49,11 +54,7 @@ def enqueue(database_url, n, prompt):
             app.send_task("deliver", [id, prompt])
 
 
-@contextmanager
-def workers(rig, database_url, url, client):
-    """A slow sink needs a process for every call in flight."""
-    app.conf.broker_url = rig.servers.redis_url
-    processes = "64" if "/50/" in url else "4"
-    env = {"PEER_BROKER": rig.servers.redis_url, "PEER_DATABASE": database_url, "PEER_URL": url}
-    with rig.process("celery", "-A", __name__, "worker", "-c", processes, **env) as worker:
-        yield [worker]
+def commands(url):
+    workers, options = SLOW_SINK if "/50/" in url else QUICK_SINK
+    worker = f"celery -A {__name__} worker --without-gossip --without-mingle --without-heartbeat"
+    return [f"{worker} {options} -n {n}".split() for n in range(workers)]

@@ -1,8 +1,7 @@
 """PgQueuer at its best here: two processes, asyncpg, uvloop and batches, on logged tables."""
 
-import sys
+import os
 import time
-from contextlib import contextmanager
 
 import asyncpg
 import uvloop
@@ -43,11 +42,8 @@ def enqueue(database_url, n, prompt):
     return _with_queries(database_url, batches)
 
 
-@contextmanager
-def workers(rig, database_url, url, client):
-    command = "python", "-m", __name__, database_url, url, client
-    with rig.process(*command) as first, rig.process(*command) as second:
-        yield [first, second]
+def commands(url):
+    return [["python", "-m", __name__]] * 2
 
 
 async def work(database_url, url, client):
@@ -62,4 +58,4 @@ async def work(database_url, url, client):
 
 
 if __name__ == "__main__":
-    uvloop.run(work(*sys.argv[1:]))
+    uvloop.run(work(*(os.environ[f"PEER_{name}"] for name in ("DATABASE", "URL", "CLIENT"))))

@@ -1,20 +1,20 @@
-"""Procrastinate: two async workers."""
+"""Procrastinate: two async workers, which delete a job once it has succeeded."""
 
 import asyncio
-import sys
-from contextlib import contextmanager
+import os
 
 import procrastinate
 import uvloop
 
 from benchmarks.peers.work import poster
 
-CONCURRENCY = 100
+CONCURRENCY, CONNECTIONS = 100, 16
 UNFINISHED = "SELECT EXISTS (SELECT FROM procrastinate_jobs WHERE status IN ('todo', 'doing'))"
 
 
 def _app(database_url):
-    return procrastinate.App(connector=procrastinate.PsycopgConnector(conninfo=database_url))
+    connector = procrastinate.PsycopgConnector(conninfo=database_url, max_size=CONNECTIONS)
+    return procrastinate.App(connector=connector)
 
 
 def _with_app(database_url, use):
@@ -34,11 +34,8 @@ def enqueue(database_url, n, prompt):
     _with_app(database_url, lambda app: app.configure_task("deliver").batch_defer_async(*jobs))
 
 
-@contextmanager
-def workers(rig, database_url, url, client):
-    command = "python", "-m", __name__, database_url, url, client
-    with rig.process(*command) as first, rig.process(*command) as second:
-        yield [first, second]
+def commands(url):
+    return [["python", "-m", __name__]] * 2
 
 
 async def work(database_url, url, client):
@@ -50,8 +47,8 @@ async def work(database_url, url, client):
 
     async with app.open_async():
         print("ready", flush=True)
-        await app.run_worker_async(concurrency=CONCURRENCY)
+        await app.run_worker_async(concurrency=CONCURRENCY, delete_jobs="successful")
 
 
 if __name__ == "__main__":
-    uvloop.run(work(*sys.argv[1:]))
+    uvloop.run(work(*(os.environ[f"PEER_{name}"] for name in ("DATABASE", "URL", "CLIENT"))))
