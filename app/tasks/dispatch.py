@@ -36,7 +36,7 @@ SELECT ebbtide.signal(ARRAY(
 class Dispatcher(Work[Parcel, list[Outcome]]):
     table = "outbox"
     width = 4096
-    lane_width = 1024
+    lane_width = 2048
 
     def weight(self, item: Parcel) -> int:
         """As in the outbox, but a task that shares a POST needs no connection of its own."""
