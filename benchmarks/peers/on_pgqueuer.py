@@ -10,7 +10,7 @@ from pgqueuer import AsyncpgDriver, PgQueuer, Queries
 from benchmarks.peers.work import poster
 
 # The fastest of batches from 50 to 1,000, with 200 to 2,000 in flight or no limit.
-BATCH_SIZE, IN_FLIGHT = 100, 500
+BATCH_SIZE, IN_FLIGHT, IN_FLIGHT_WHEN_SLOW = 100, 500, 1000
 UNFINISHED = "SELECT EXISTS (SELECT FROM pgqueuer)"
 
 
@@ -54,7 +54,8 @@ async def work(database_url, url, client):
         await post(url, job.id, job.payload.decode())
 
     print("ready", flush=True)
-    await queuer.run(batch_size=BATCH_SIZE, max_concurrent_tasks=IN_FLIGHT)
+    in_flight = IN_FLIGHT_WHEN_SLOW if "/50/" in url else IN_FLIGHT
+    await queuer.run(batch_size=BATCH_SIZE, max_concurrent_tasks=in_flight)
 
 
 if __name__ == "__main__":
