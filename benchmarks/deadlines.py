@@ -28,15 +28,15 @@ def lateness(hub, prefix, n):
 
 
 @contextmanager
-def full_delivery_load(hub):
+def full_delivery_load(hub, executor):
     """Keeps the outbox between 10,000 and 20,000 deep."""
-    hub.add_targets(["load"], "/0/")
+    hub.add_targets(["load"], "/0/", url=f"{executor.url}/0/")
     stopped = threading.Event()
 
     def feed():
-        sent, before = 0, hub.rig.calls()
+        sent = 0
         while not stopped.wait(0.1):
-            if sent - (hub.rig.calls() - before) < 10_000:
+            if sent - executor("GET", "/tally")["calls"] < 10_000:
                 hub.submit(10_000, ["load"])
                 sent += 10_000
 
@@ -54,7 +54,8 @@ def deadlines(rig, rounds):
     with rig.ebbtide(**_UNCAPPED) as hub:
         hub.add_provider()
         yield latency(work, "Ebbtide, idle", lateness(hub, "idle", 40 * rounds))
-        with full_delivery_load(hub):
+        # A sink of its own, or the provider's calls would queue there behind the deliveries.
+        with rig.new_sink() as executor, full_delivery_load(hub, executor):
             yield latency(work, "Ebbtide, full delivery load", lateness(hub, "busy", 40 * rounds))
 
 

@@ -31,6 +31,7 @@ class Contender(NamedTuple):
     workers: list[Process]
     enqueue: Callable[[int], object]
     finished: Callable[[], bool]
+    sql: psycopg.Connection
     tasks: int = TASKS
 
 
@@ -45,13 +46,14 @@ def race(rig, work, contenders, rounds):
 
 def _one_round(rig, contender):
     """Tasks a second after a warm-up, and the microseconds of CPU that each cost."""
-    _, workers, enqueue, finished, n = contender
+    _, workers, enqueue, finished, sql, n = contender
     warm_up = min(n, TASKS) // 5
     rig.race(workers, warm_up, lambda: enqueue(warm_up), finished)
     before = []
 
     def fill():
         enqueue(n)
+        sql.execute("VACUUM ANALYZE")  # Else each plan would hang on when autovacuum last came.
         before.extend(rig.cpu(workers))
 
     rate = n / rig.race(workers, n, fill, finished)
@@ -59,7 +61,9 @@ def _one_round(rig, contender):
 
 
 def ebbtide(who, hub, targets):
-    return Contender(who, [hub.worker], lambda n: hub.submit(n, targets), hub.outbox_is_empty)
+    return Contender(
+        who, [hub.worker], lambda n: hub.submit(n, targets), hub.outbox_is_empty, hub.sql
+    )
 
 
 def deliver(rig, rounds):
@@ -122,5 +126,6 @@ def _peer(rig, path, who, peer, client, tasks):
             workers,
             lambda n: peer.enqueue(url, n, PROMPT),
             lambda: not sql.execute(peer.UNFINISHED).fetchone()[0],
+            sql,
             tasks,
         )

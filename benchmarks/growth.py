@@ -75,7 +75,6 @@ def backlog(rig, rounds):
         long = short._replace(who="1,000,000 queued", tasks=1_000_000)
         yield from race(rig, "Deliver", [short], rounds)
         yield from race(rig, "Deliver", [long], 1)
-        yield from race(rig, "Deliver", [short._replace(who="20,000 queued, afterwards")], rounds)
 
 
 def until_quiet(hub):

@@ -47,8 +47,10 @@ class Client:
 
 
 class Rig:
-    def __init__(self, servers, folder, sink):
-        self.servers, self.folder, self.sink = servers, folder, sink
+    sink: Client
+
+    def __init__(self, servers, folder):
+        self.servers, self.folder = servers, folder
         self._names = (f"bench_{n}" for n in itertools.count())
 
     @contextmanager
@@ -73,6 +75,13 @@ class Rig:
             yield process
         finally:
             process.kill()
+
+    @contextmanager
+    def new_sink(self):
+        port = free_port()
+        with self.process("python", "-m", "benchmarks.sink", str(port)):
+            eventually(lambda: is_listening(port))
+            yield Client(f"http://127.0.0.1:{port}")
 
     @contextmanager
     def ebbtide(self, prepare=None, **settings):
@@ -139,8 +148,8 @@ class Installation:
             celery.send_task(Pass(kind).task_name)
 
     def add_targets(self, names, path, **spec):
-        spec |= {"url": self.rig.sink.url + path, "secret": SECRET, "heartbeat_timeout": "off"}
-        self.api("POST", "/v1/apply", {"targets": dict.fromkeys(names, spec)})
+        usual = {"url": self.rig.sink.url + path, "secret": SECRET, "heartbeat_timeout": "off"}
+        self.api("POST", "/v1/apply", {"targets": dict.fromkeys(names, usual | spec)})
 
     def add_provider(self, delay=0, name="sink"):
         spec = {"kind": "http", "url": f"{self.rig.sink.url}/{delay}", "mode": "enforce"}
@@ -209,8 +218,6 @@ def open_rig():
         servers = stack.enter_context(embedded_servers(durable=True))
         _break_in(servers.postgres)
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ebbtide-bench-")))
-        port = free_port()
-        rig = Rig(servers, folder, Client(f"http://127.0.0.1:{port}"))
-        stack.enter_context(rig.process("python", "-m", "benchmarks.sink", str(port)))
-        eventually(lambda: is_listening(port))
+        rig = Rig(servers, folder)
+        rig.sink = stack.enter_context(rig.new_sink())
         yield rig
