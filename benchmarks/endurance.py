@@ -79,7 +79,7 @@ def soak(rig, rounds):
         hub.add_targets(["sink"], "/0/done")
         hub.api("PUT", "/v1/policies/brief", {"sleep_after": "20s", "recycle_after": "1m"})
         ids, chance, new_ids = hub.add_vms("vm-", VMS), random.Random(1), itertools.count()
-        store = redis.Redis.from_url(rig.servers.redis_url)
+        store = redis.Redis.from_url(hub.redis_url)
         pages_before, started = hub.value(_WORK_DONE), time.monotonic()
         for second in range(1, SOAK_MINUTES * 60 + 1):
             tasks = [{"prompt": PROMPT, "target": "sink"}] * TASKS_A_SECOND

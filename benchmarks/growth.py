@@ -1,7 +1,7 @@
 """The cost of one item as the fleet, the history and the number of targets grow."""
 
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import psycopg
@@ -11,6 +11,7 @@ from benchmarks.deadlines import lateness
 from benchmarks.deliveries import ebbtide, race
 from benchmarks.figures import Figure, in_turns, latency
 from benchmarks.intake import signal_rate, submitting
+from benchmarks.rig import cpu_seconds
 
 SIZES = (10_000, 100_000, 1_000_000)
 TARGETS = 5000
@@ -19,7 +20,8 @@ _POINT = "UPDATE ebbtide.{} SET spec = spec || jsonb_build_object('url', %s::tex
 _SLOW_POLICIES = """
 UPDATE ebbtide.policies SET spec = spec || '{"sleep_after": "12h", "recycle_after": "30d"}'
 """
-_LIVE = "SELECT id FROM ebbtide.vms WHERE state = 'running' ORDER BY random() LIMIT 3000"
+_BACKENDS = "SELECT pid FROM pg_stat_activity WHERE datname = current_database()"
+_LIVE = "SELECT id FROM ebbtide.vms WHERE state = 'running' ORDER BY random() LIMIT %s"
 
 
 @contextmanager
@@ -40,24 +42,37 @@ def at_rest(rig, vms, tasks):
 
 
 def growth(rig, rounds):
-    for size in SIZES:
-        who = f"{size:,} VMs and tasks"
-        with at_rest(rig, size, size) as hub:
+    """All the sizes run at once and take turns."""
+    with ExitStack() as stack:
+        hubs = {f"{n:,} VMs and tasks": stack.enter_context(at_rest(rig, n, n)) for n in SIZES}
+        for hub in hubs.values():
             hub.add_targets(["one"], "/0/")
-            yield from race(rig, "Deliver", [ebbtide(who, hub, ["one"])], rounds)
-            ids = [id for (id,) in hub.sql.execute(_LIVE)]
-            signals = {who: partial(signal_rate, hub, ids)}
-            yield from in_turns("Activity, none debounced", signals, rounds)
+        yield from race(rig, "Deliver", [ebbtide(*each, ["one"]) for each in hubs.items()], rounds)
+
+        # In a large fleet a sample meets cold pages, and VMs whose quiet spell has to be recorded.
+        for work, limit in {"3,000 running VMs": 3000, "every running VM": None}.items():
+            signals = {who: partial(_signal_rate, hub, limit) for who, hub in hubs.items()}
+            yield from in_turns(f"Activity from {work}, none debounced", signals, rounds)
+
+        for n, (who, hub) in enumerate(hubs.items()):
             until_quiet(hub)
-            before = sum(rig.cpu([hub.worker]))
+            before = _cpu(hub)
             time.sleep(20)
-            yield Figure(
-                "Idle CPU", who, "% of a core", [(sum(rig.cpu([hub.worker])) - before) * 5]
-            )
+            yield Figure("Idle CPU", who, "% of a core", [(_cpu(hub) - before) * 5])
             hub.add_provider()
-            yield latency("Deadline to the provider's call", who, lateness(hub, f"n{size}", 50))
-            with submitting(hub) as submit:
-                yield from in_turns("Submit", {who: submit}, rounds)
+            yield latency("Deadline to the provider's call", who, lateness(hub, f"size{n}", 50))
+
+        submits = {who: stack.enter_context(submitting(hub)) for who, hub in hubs.items()}
+        yield from in_turns("Submit", submits, rounds)
+
+
+def _signal_rate(hub, limit):
+    return signal_rate(hub, [id for (id,) in hub.sql.execute(_LIVE, [limit])])
+
+
+def _cpu(hub):
+    """Seconds so far, of its worker and of the backends of its database."""
+    return cpu_seconds(hub.worker.popen.pid, *(pid for (pid,) in hub.sql.execute(_BACKENDS)))
 
 
 def targets(rig, rounds):

@@ -49,7 +49,7 @@ def submit(rig, rounds):
 
 def signal_rate(hub, ids, each=1):
     """It starts with no debounce key, so every VM's first signal is committed."""
-    chance, store = random.Random(1), redis.Redis.from_url(hub.rig.servers.redis_url)
+    chance, store = random.Random(1), redis.Redis.from_url(hub.redis_url)
     stream = [id for _ in range(each) for id in chance.sample(ids, len(ids))]
     n = len(stream)
     bodies = [orjson.dumps({"activity": stream[i : i + 1000]}) for i in range(0, n, 1000)]

@@ -52,20 +52,26 @@ class Rig:
     def __init__(self, servers, folder):
         self.servers, self.folder = servers, folder
         self._names = (f"bench_{n}" for n in itertools.count())
+        self._redis_databases = itertools.cycle(range(1, 16))  # The first is the Celery peer's.
 
     @contextmanager
     def database(self):
-        """A new one, with Redis emptied and the last one's writes flushed."""
+        """A new one, with the last one's writes flushed."""
         name = next(self._names)
         with psycopg.connect(self.servers.database_url, autocommit=True) as admin:
             admin.execute(f"CREATE DATABASE {name}")
             admin.execute("CHECKPOINT")
-            with redis.Redis.from_url(self.servers.redis_url) as client:
-                client.flushall()
             try:
                 yield make_url(self.servers.database_url).set(database=name).render_as_string(False)
             finally:
                 admin.execute(f"DROP DATABASE {name} WITH (FORCE)")
+
+    def empty_redis(self):
+        """The URL of a Redis database, so that several installations can run side by side."""
+        url = f"{self.servers.redis_url.removesuffix('/0')}/{next(self._redis_databases)}"
+        with redis.Redis.from_url(url) as client:
+            client.flushdb()
+        return url
 
     @contextmanager
     def process(self, *command, **env):
@@ -90,7 +96,7 @@ class Rig:
         with self.database() as url, psycopg.connect(url, autocommit=True) as sql:
             settings = Settings(
                 database_url=url,
-                redis_url=self.servers.redis_url,
+                redis_url=self.empty_redis(),
                 admin_token=TOKEN,
                 public_url=f"http://127.0.0.1:{port}",
                 metrics_port=free_port(),
@@ -132,6 +138,7 @@ class Rig:
 class Installation:
     def __init__(self, rig, cluster, sql, port):
         self.rig, self.cluster, self.sql = rig, cluster, sql
+        self.redis_url = cluster.settings.redis_url
         self.server = cluster.start("ebbtide", "api", "--port", str(port))
         self.worker, self.beat = cluster.celery("worker"), cluster.celery("beat")
         eventually(lambda: is_listening(port))
@@ -144,7 +151,7 @@ class Installation:
     def tick(self, kind):
         """As beat would, at some moment in the next five seconds."""
         with Celery(set_as_current=False) as celery:
-            celery.conf.update(broker_settings(self.rig.servers.redis_url))
+            celery.conf.update(broker_settings(self.redis_url))
             celery.send_task(Pass(kind).task_name)
 
     def add_targets(self, names, path, **spec):
