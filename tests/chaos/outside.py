@@ -92,24 +92,26 @@ class Executor(Moody, Receiver):
 
     async def _handle(self, request):
         raw = await request.read()
-        delivery = orjson.loads(raw)
-        host = request.match_info["tail"]
-        entry = self.history.add(
-            "delivery",
-            delivery["hub_task_id"],
-            prompt=delivery["prompt"],
-            params=delivery["model_params"],
-            claim=int(request.headers["webhook-timestamp"]),  # The second of its claim.
-            edge=host or None,
-            offered=None,
-        )
+        body, host = orjson.loads(raw), request.match_info["tail"]
+        entries = [
+            self.history.add(
+                "delivery",
+                delivery["hub_task_id"],
+                prompt=delivery["prompt"],
+                params=delivery["model_params"],
+                claim=int(request.headers["webhook-timestamp"]),  # The second of its claim.
+                edge=host or None,
+                offered=None,
+            )
+            for delivery in body.get("deliveries", [body])
+        ]
 
         async def work():
             if host:
-                return await self._relay(host, request.headers, raw)
-            return await self._execute(entry, delivery)
+                return await self._relay(host, request.headers, raw, entries)
+            return await self._execute(entries[0], body)
 
-        return await self.respond(entry, work, lie=web.Response)
+        return await self.respond(entries[0], work, lie=web.Response)
 
     async def _execute(self, entry, delivery):
         again = self.history.first(entry.subject, "delivery") is not entry
@@ -144,7 +146,7 @@ class Executor(Moody, Receiver):
         self.run.spawn(report())
         return web.json_response({"state": "running"})
 
-    async def _relay(self, host, headers, raw):
+    async def _relay(self, host, headers, raw, entries):
         async def forward(after=0):
             await asyncio.sleep(after)
             try:
@@ -157,7 +159,8 @@ class Executor(Moody, Receiver):
                     response = web.Response(status=answer.status, body=await answer.read())
             except (aiohttp.ClientError, TimeoutError):
                 return web.Response(status=502)
-            self.history.add("at edge", headers["webhook-id"], status=response.status)
+            for entry in entries:
+                self.history.add("at edge", entry.subject, status=response.status)
             return response
 
         if random.random() < 0.25:  # A proxy that retries on its own.

@@ -124,7 +124,8 @@ class Run:
         await put("agents/coder", model_params=task_load.AGENT)
         await self._put_providers()
         for name, path in {"pool": "", "probe": "", "edge-a": "a", "edge-b": "b"}.items():
-            await put(f"targets/{name}", url=self.executor.url + path, secret=secret)
+            batched = {"batch_size": 5} if name == "edge-b" else {}
+            await put(f"targets/{name}", url=self.executor.url + path, secret=secret, **batched)
         events = ["vm.recycle_warning", "task.cancelled", "task.expired"]
         await put(
             "channels/hook", kind="webhook", url=self.channel.url, secret=secret, events=events
