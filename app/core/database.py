@@ -38,7 +38,7 @@ def as_json(value: object) -> str:
 
 
 def as_array(values: Sequence[str] | Sequence[int]) -> str:
-    """Ids or numbers as an SQL array, written ten times as fast as the driver would."""
+    """UUIDs or numbers as an SQL array. The driver would write it value by value."""
     return "{" + to_json(values).decode()[1:-1] + "}"
 
 

@@ -80,7 +80,7 @@ class Http:
     ) -> Answer:
         try:
             request = self._client.request(method, _parsed(url)).headers(headers or {})
-            if body or method == "POST":  # Text is copied. Bytes would need the GIL to be let go.
+            if body or method == "POST":  # As text: the client takes the GIL to release bytes.
                 request = request.body_text(body.decode())
             async with request.build_streamed() as response:
                 content = b""

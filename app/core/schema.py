@@ -223,7 +223,7 @@ tasks = Table(
 outbox = Table(
     "outbox",
     metadata,
-    # No foreign key, which would cost a sixth of a submit. A claim drops a row that has no task.
+    # No foreign key, which would cost a sixth of a submit. A pass drops a row that has no task.
     Column("task", Uuid, primary_key=True),
     *_queue("outbox"),
     _required("weight", Integer, "1"),

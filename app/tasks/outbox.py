@@ -46,8 +46,8 @@ WHERE task = ANY(ARRAY(
 def _claim_in(order: str) -> str:
     """Each lane fills its room by weight, and the claim as a whole keeps to the sum of them.
 
-    The tasks are read in one sweep of their index, for a tenth of the cost of a lookup each. Only
-    a full join is sure to hash them, however few rows the planner expects.
+    The tasks are read in one sweep of their index, which costs far less than a lookup each. Only
+    a full join is sure not to loop over them, however few rows the planner expects.
     """
     return f"""
 WITH due AS (
