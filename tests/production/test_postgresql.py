@@ -1,6 +1,7 @@
 """PostgreSQL as platforms run it: pooled, shared, with narrow roles, and in older versions."""
 
 import asyncio
+import os
 import subprocess
 import sys
 from datetime import UTC, datetime, timedelta
@@ -117,11 +118,12 @@ async def test_the_documented_grants_let_a_role_submit_and_read_nothing(platform
             await sql(caller, f"SELECT FROM ebbtide.{table}")
 
 
-def test_the_suites_of_tasks_and_core_pass_on_postgresql_15(record_property):
-    command = "-m pytest -q -p tests.production.postgresql_15 tests/tasks tests/core"
+def test_the_suites_of_tasks_vms_and_core_pass_on_postgresql_15(record_property):
+    command = "-m pytest -q tests/tasks tests/vms tests/core"
     ran = subprocess.run(
         [sys.executable, *command.split()],
         cwd=shipped("tests").parent,
+        env=os.environ | {"TEST_POSTGRES": "15", "TEST_SERVERS": "embedded"},
         capture_output=True,
         text=True,
     )

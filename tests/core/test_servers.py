@@ -1,0 +1,9 @@
+import os
+
+from app.local.binaries import POSTGRES_MAJOR
+
+
+async def test_the_tests_run_on_the_postgresql_that_was_asked_for(hub):
+    version = int(await hub.db.value("SHOW server_version_num"))
+
+    assert version // 10_000 == int(os.environ.get("TEST_POSTGRES", POSTGRES_MAJOR))
