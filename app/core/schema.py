@@ -15,7 +15,8 @@ from sqlalchemy.dialects.postgresql import ARRAY, JSONB
 SCHEMA = "ebbtide"
 metadata = sa.MetaData(schema=SCHEMA)
 
-LIVE_TASK = "state IN ('queued', 'dispatched', 'running')"
+LIVE_TASK_STATES = ("queued", "dispatched", "running")
+LIVE_TASK = f"state IN {LIVE_TASK_STATES}"
 ALL_LIVE_TASKS = f"{LIVE_TASK} AND isfinite(check_at)"
 """The same tasks, for statements that want their index. After a quiet spell the planner thinks it
 empty, so under the plain condition it would read a whole burst of tasks to find any one of them."""

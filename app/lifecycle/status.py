@@ -9,7 +9,7 @@ from redis import RedisError
 from app.core import outage
 from app.core.hub import Hub
 from app.core.passes import Pass
-from app.core.schema import ALL_LIVE_TASKS
+from app.core.schema import ALL_LIVE_TASKS, LIVE_TASK_STATES
 from app.core.wakeups import BEAT, LAST_SEEN
 from app.lifecycle import alerts
 from app.lifecycle.alerts import Alert, Level
@@ -80,7 +80,7 @@ async def status(hub: Hub) -> Status:
         paused=fleet.paused_at is not None,
         alerts=sorted(found, key=lambda alert: get_args(Level).index(alert.level)),
         vms=dict.fromkeys(("running", "sleeping", "waking", "recycling"), 0) | (fleet.vms or {}),
-        tasks=dict.fromkeys(("queued", "dispatched", "running"), 0) | (fleet.tasks or {}),
+        tasks=dict.fromkeys(LIVE_TASK_STATES, 0) | (fleet.tasks or {}),
         leaked=fleet.leaked,
         unavailable=fleet.unavailable,
         braked=fleet.braked or {},

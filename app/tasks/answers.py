@@ -9,6 +9,7 @@ from typing import Any
 from pydantic_core import to_json
 
 from app.core.http import Answer
+from app.core.schema import LIVE_TASK_STATES
 from app.core.text import check_json, storable
 from app.tasks.transitions import MAX_RESULT_BYTES, Ending, SignOfLife
 
@@ -73,7 +74,7 @@ def _read_entry(entry: Any, task: str, now: float) -> Outcome:
 def _news(task: str, answer: Any) -> Ending | SignOfLife | None:
     """The run's state, if the answer states one."""
     state = answer.get("state") if isinstance(answer, dict) else None
-    if state in ("queued", "dispatched", "running"):
+    if state in LIVE_TASK_STATES:
         return SignOfLife(task, running=state == "running")
     if state not in ("succeeded", "failed", "cancelled"):
         return None

@@ -116,7 +116,7 @@ def _report(parcel: Parcel, outcomes: list[Outcome]) -> breakers.Report:
     first, outcome = parcel.items[0], outcomes[0]
     for each in outcomes:
         if each.result in _ANSWERED:
-            return breakers.Report(parcel.lane, first.probe, True)
+            return breakers.Report(parcel.lane, first.probe, answered=True)
     error = outcome.error if outcome.result is Result.FAILING else None
     return breakers.Report(parcel.lane, first.probe, False, error, f"{first.task}/{first.attempts}")
 

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 
 from app.core.database import Queries, as_json
 from app.core.fields import Duration, Line, Model, Name, TaskId, split_pair
-from app.core.schema import ALL_LIVE_TASKS
+from app.core.schema import ALL_LIVE_TASKS, LIVE_TASK_STATES
 from app.tasks.outbox import IN_FLIGHT
 from app.tasks.service import unknown_task
 
@@ -114,7 +114,7 @@ async def list_tasks(db: Queries, wanted: TaskFilter) -> TaskPage:
     """Newest first."""
     params = wanted.model_dump(exclude={"metadata"}, exclude_none=True)
     where = [f"{name} = :{name}" for name in params if name not in ("cursor", "limit")]
-    if wanted.state in ("queued", "dispatched", "running"):
+    if wanted.state in LIVE_TASK_STATES:
         where.append(ALL_LIVE_TASKS)
     for n, pair in enumerate(wanted.metadata):
         where.append(f"metadata <> '{{}}' AND metadata @> ANY(CAST(:metadata_{n} AS jsonb[]))")
