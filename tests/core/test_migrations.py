@@ -11,7 +11,7 @@ from app.local.ports import free_port
 # Alembic's own comparison skips checks, generated columns and the predicates of indexes.
 # How full pages are kept is set by the migrations alone.
 CATALOG = """
-SELECT regexp_replace(indexdef, ' WITH [(].*?[)]', '') FROM pg_indexes
+SELECT replace(indexdef, ' WITH (fillfactor=''45'')', '') FROM pg_indexes
 WHERE schemaname = 'ebbtide' AND tablename <> 'alembic_version'
 UNION ALL
 SELECT conrelid::regclass || ' ' || pg_get_constraintdef(oid) FROM pg_constraint
