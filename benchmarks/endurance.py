@@ -24,16 +24,20 @@ FROM pg_stat_database WHERE datname = current_database()
 """
 
 
-def memory(*pids):
-    """Proportional set size in MiB, of these processes and their descendants."""
+def memory(pids, kind="Pss_Anon"):
+    """In MiB. Unlike Pss, Pss_Anon does not move with who else has the same libraries open."""
     total = 0
-    for pid in {p for root in pids for p in (root, *descendants(root))}:
+    for pid in pids:
         try:
             lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
         except OSError:
             continue
-        total += sum(int(line.split()[1]) for line in lines if line.startswith("Pss:"))
+        total += sum(int(line.split()[1]) for line in lines if line.startswith(f"{kind}:"))
     return total / 1024
+
+
+def _family(process):
+    return {process.popen.pid, *descendants(process.popen.pid)}
 
 
 def idle(rig, rounds):
@@ -48,7 +52,8 @@ def idle(rig, rounds):
             time.sleep(10)
             shares.append((cpu_seconds(up.popen.pid) - before) * 10)
         yield Figure("Idle CPU", "All of `ebbtide up`", "% of a core", shares)
-        yield Figure("Idle memory", "All of `ebbtide up`", "MiB", [memory(up.popen.pid)])
+        whole = memory(_family(up), "Pss")
+        yield Figure("Idle memory", "All of `ebbtide up`", "MiB", [whole])
         up.popen.terminate()
         up.popen.wait()
 
@@ -82,6 +87,7 @@ def soak(rig, rounds):
         ids, chance, new_ids = hub.add_vms("vm-", VMS), random.Random(1), itertools.count()
         store = redis.Redis.from_url(hub.redis_url)
         pages_before, started = hub.value(_WORK_DONE), time.monotonic()
+        worker, children_seen = hub.worker.popen.pid, set()
         for second in range(1, SOAK_MINUTES * 60 + 1):
             tasks = [{"prompt": PROMPT, "target": "sink"}] * TASKS_A_SECOND
             hub.api("POST", "/v1/tasks/batch", {"tasks": tasks})
@@ -90,20 +96,20 @@ def soak(rig, rounds):
                 "PUT", f"/v1/vms/brief-{next(new_ids)}", {"provider": "sink", "policy": "brief"}
             )
             time.sleep(max(0, started + second - time.monotonic()))
+            if second % 10 == 0:
+                children_seen |= (children := descendants(worker))
             if second % 600 == 0:
                 pages, size, dead = hub.sql.execute(_WORK_DONE).fetchone()
                 each = (pages - pages_before) / (600 * TASKS_A_SECOND)
                 pages_before = pages
-                processes = memory(hub.server.popen.pid, hub.worker.popen.pid, hub.beat.popen.pid)
+                work = f"Steady load, to minute {second // 60}"
                 note = (
                     f"database {size / 2**20:.0f} MiB, {dead:,} dead rows, Redis "
-                    f"{store.info('memory')['used_memory'] / 2**20:.1f} MiB, "
-                    f"processes {processes:.0f} MiB"
+                    f"{store.info('memory')['used_memory'] / 2**20:.1f} MiB"
                 )
-                yield Figure(
-                    f"Steady load, to minute {second // 60}",
-                    "Ebbtide",
-                    "pages a task",
-                    [each],
-                    note,
-                )
+                yield Figure(work, "PostgreSQL", "pages a task", [each], note)
+                yield Figure(work, "The API", "MiB", [memory(_family(hub.server))])
+                yield Figure(work, "The worker's parent", "MiB", [memory([worker])])
+                note = f"{len(children)} of them, {len(children_seen - children)} replaced so far"
+                yield Figure(work, "The worker's children", "MiB", [memory(children)], note)
+                yield Figure(work, "Beat", "MiB", [memory(_family(hub.beat))])
