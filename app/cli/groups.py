@@ -45,6 +45,7 @@ def _process(parameter: Any, ctx: Any, value: Any) -> Any:
     if parameter.value_is_missing(value):
         if not parameter.required:
             return None
-    elif not parameter.callback and (kind.item_type is str or value in get_args(kind.item_type)):
-        return [*value] if kind.is_variadic else value
+    elif kind.item_type is str or value in get_args(kind.item_type):
+        value = [*value] if kind.is_variadic else value
+        return parameter.callback(ctx, parameter, value) if parameter.callback else value
     return type(parameter).process_value(parameter, ctx, value)

@@ -94,10 +94,11 @@ async def test_status_names_each_brake_and_how_to_lift_it(cli):
     assert (await cli("events --json -n 1")).json[0]["type"].endswith("resumed")
 
 
-async def test_an_api_command_loads_none_of_the_hub(cli):
-    loaded = (
-        await shell(f"{sys.executable} -X importtime -m app vm list --state running --label a=b")
-    ).err
+@pytest.mark.parametrize(
+    "command", ["vm list --state running --label a=b", "vm scan a --decision held"]
+)
+async def test_an_api_command_loads_none_of_the_hub(cli, command):
+    loaded = (await shell(f"{sys.executable} -X importtime -m app {command}")).err
     assert "No VMs match" in loaded and "app.cli.client" in loaded
     for heavy in ("pydantic", "sqlalchemy", "fastapi", "celery", "rich.console", "dateutil"):
         assert heavy not in loaded
