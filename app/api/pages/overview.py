@@ -1,7 +1,7 @@
 """The first page, and the list of what is due. Each count is a link to the rows that it counts."""
 
 import asyncio
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Literal
 
 from fastapi import Response
@@ -11,12 +11,13 @@ from app.api.pages import charts
 from app.api.pages.access.visit import TheVisit, page_router
 from app.api.pages.listings import PAGE
 from app.api.rendering import link
+from app.core.concurrency.shared import Shared
 from app.core.durations import parse_duration
 from app.hub import Hub
 from app.insight.fleet.due import DueFilter, DuePage, list_due
 from app.insight.health import samples
 from app.insight.health.status import Alert, status
-from app.insight.report.count import lately
+from app.insight.report.count import Savings, lately
 from app.tasks.views import count_ended
 from app.vms.deadlines import Deadline
 
@@ -34,7 +35,7 @@ async def overview(visit: TheVisit, last: Literal["1h", "24h", "7d", "30d"] = "2
     now, series, savings, due, ended = await asyncio.gather(
         status(hub),
         samples.series(hub.db, span),
-        lately(hub.db, clock.now, span),
+        _savings(hub, span),
         _soonest(hub),
         _ended(hub, since),
     )
@@ -57,6 +58,14 @@ async def overview(visit: TheVisit, last: Literal["1h", "24h", "7d", "30d"] = "2
 async def due_page(visit: TheVisit) -> Response:
     wanted = DueFilter.parse(visit.query | {"limit": PAGE})
     return visit.show("due.html", wanted=wanted, page=await list_due(visit.hub, wanted))
+
+
+async def _count_savings(hub: Hub, span: timedelta) -> Savings:
+    return await lately(hub.db, await hub.db.now(), span)
+
+
+# A month of a large fleet is millions of sleeps, and every open page asks again each few seconds.
+_savings = Shared(_count_savings, keep=60, if_took=0.5)
 
 
 async def _soonest(hub: Hub) -> dict[Deadline, DuePage] | None:

@@ -1,6 +1,7 @@
 """Concurrent callers with the same arguments share one run of a coroutine function."""
 
 import asyncio
+import time
 from collections.abc import Callable, Coroutine, Hashable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar, TypeVarTuple
@@ -16,12 +17,18 @@ class _Run(Generic[Result]):
 
 
 class Shared(Generic[*Arguments, Result]):
-    """A run is cancelled when its last caller leaves. A true result stands for `keep` seconds."""
+    """A run is cancelled when its last caller leaves.
+
+    A true result stands for `keep` seconds, if it took at least `if_took` to get.
+    """
 
     def __init__(
-        self, function: Callable[[*Arguments], Coroutine[Any, Any, Result]], keep: float = 0
+        self,
+        function: Callable[[*Arguments], Coroutine[Any, Any, Result]],
+        keep: float = 0,
+        if_took: float = 0,
     ) -> None:
-        self._function, self._keep = function, keep
+        self._function, self._keep, self._if_took = function, keep, if_took
         self._runs: dict[Hashable, _Run[Result]] = {}
         self._kept: dict[Hashable, Result] = {}
 
@@ -42,7 +49,9 @@ class Shared(Generic[*Arguments, Result]):
                     del self._runs[arguments]
 
     async def _run(self, *arguments: *Arguments) -> Result:
-        if (result := await self._function(*arguments)) and self._keep:
+        began = time.monotonic()
+        result = await self._function(*arguments)
+        if result and self._keep and time.monotonic() - began >= self._if_took:
             self._kept[arguments] = result
             asyncio.get_running_loop().call_later(self._keep, self._kept.pop, arguments, None)
         return result
