@@ -41,6 +41,11 @@ async def sleep(hub: Hub, id: str, actor: str, *, force: bool = False) -> Answer
                 "let it end, cancel it, or force the sleep"
             )
         was = await tx.one(_POWER, id=id)
+        if was.state == State.MISSING:
+            raise Conflict(
+                f"VM {id!r} is missing: its provider does not show it, so there is nothing to put "
+                f"to sleep; see `ebbtide vm show {id}`"
+            )
         await state.forget_undone_sleeps(tx, [id])
         await state.order_sleep(tx, [id], actor)
         await emit(tx, vm_event("vm.sleep_requested", vm, actor, force=force))

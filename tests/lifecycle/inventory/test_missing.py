@@ -290,3 +290,12 @@ async def test_a_clone_of_the_backend_is_not_touched(fleet, provider, pinned):
     await after(fleet, "4d")
 
     assert provider.count("sleep") == provider.count("delete") == 0
+
+
+async def test_a_missing_vm_cannot_be_put_to_sleep(fleet, api):
+    await vanish(fleet, vm := await fleet.add_vm())
+
+    refusal = await api.post(f"/v1/vms/{vm}/sleep")
+
+    assert refusal.status == 409 and "is missing" in refusal.text
+    assert (await fleet.get(vm)).desired == "running"
