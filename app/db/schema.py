@@ -27,6 +27,8 @@ LIVE_TASK_OF_VM = f"{LIVE_TASK} AND ended_at IS NULL"
 USES_ITS_VM = "coalesce(not_before <= coalesce(ended_at, ebbtide.now()), true)"
 """SQL for a task whose time has come."""
 LIVE_VM = "state IN ('running', 'sleeping', 'waking')"
+OWNED = "lower(owner) = lower(:owner)"
+"""SQL for the `owner` filter of lists."""
 
 _NOW = "ebbtide.now()"
 _Time = sa.DateTime(timezone=True)

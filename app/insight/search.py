@@ -18,7 +18,6 @@ _NAMED = " UNION ALL ".join(
     f"(SELECT '{kind}' AS kind, name FROM ebbtide.{kind} WHERE lower(name) = lower(:text) LIMIT 5)"
     for kind in ("providers", "targets", "agents", "policies", "channels")
 )
-_OWNERS = "SELECT DISTINCT owner FROM ebbtide.vms WHERE lower(owner) = lower(:text) LIMIT 10"
 _ONLY_LOGGED = """
 SELECT 1 FROM ebbtide.events
 WHERE {noun} = :id AND NOT EXISTS (SELECT FROM ebbtide.{noun}s WHERE id = :id) LIMIT 1
@@ -67,7 +66,7 @@ def vm_readings(text: str) -> Iterator[tuple[str, str]]:
     """The filters of VMs that this text could be meant for, the likeliest first."""
     if "=" in text:
         yield "label", text
-    yield "search", text
+    yield from ((name, text) for name in ("search", "owner"))
 
 
 def task_readings(text: str) -> Iterator[tuple[str, str]]:
@@ -79,8 +78,7 @@ def task_readings(text: str) -> Iterator[tuple[str, str]]:
 
 
 async def _groups(hub: Hub, text: str) -> AsyncIterator[Group]:
-    owners = [("owner", owner) for owner in sorted(await hub.db.column(_OWNERS, text=text))]
-    for name, value in [*vm_readings(text), *owners]:
+    for name, value in vm_readings(text):
         wanted = {name: [value] if name == "label" else value, "limit": SHOWN}
         vms = await list_vms(hub, VmFilter.parse(wanted))
         if found := [Match(id=vm.id, state=vm.state, about=vm.name) for vm in vms.vms]:

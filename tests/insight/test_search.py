@@ -13,7 +13,7 @@ async def test_all_that_a_page_shows_as_a_name_is_found_by_kind(fleet, api):
         "BOX-": [("vms", "id or name", [vm, other])],
         "ana's": [("vms", "id or name", [vm])],
         "i-0abc": [("vms", "id or name", [vm])],
-        "ANA@x.org": [("vms", "owner", [vm]), ("vms", "owner", [other])],
+        "ANA@x.org": [("vms", "owner", [vm, other])],
         "repo=shop": [("vms", "label", [vm]), ("tasks", "metadata", [task])],
         "tiny=1e-05": [("tasks", "metadata", [task])],
         "dGFzay00Mg==": [("tasks", "idempotency key", [task])],

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from datetime import datetime
 from typing import Any, Literal, NamedTuple
 
@@ -72,6 +72,7 @@ _TESTS = {
     "search": """starts_with(lower(id), lower(:search)) OR strpos(lower(name), lower(:search)) > 0
         OR :search IN (ref, uid) OR id IN (SELECT vm FROM ebbtide.recycles WHERE snapshot = :search)
     """,
+    "owner": schema.OWNED,
     "state": f"{SHOWN} = :state",
     "limit": "true",
 }
@@ -205,6 +206,7 @@ class VmFilter(Model):
     policy: Name | None = None
     name: Line | None = None
     owner: Line | None = None
+    """In any case."""
     decision: Verdict | None = None
     """As the sweep last found it."""
     brake: Brake | None = None
@@ -289,7 +291,7 @@ async def lacking_deadlines(hub: Hub, vms: Sequence[Evidence]) -> set[str]:
 
 def once_released(vm: Evidence) -> Evidence:
     """As it will be judged when its hold ends by itself. Any other VM stays as it is."""
-    return replace(vm, hold_reason=None) if vm.held and vm.hold_until else vm
+    return vm.but(hold_reason=None) if vm.held and vm.hold_until else vm
 
 
 def lacks_channel(vm: Evidence) -> bool:

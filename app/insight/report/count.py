@@ -65,14 +65,15 @@ WITH spent AS (
     SELECT meter, running, saved, could_save FROM ebbtide.meter_months WHERE month = :start
     UNION ALL {_OPEN}
 ), keyed AS (
-    SELECT {{key}} COLLATE "C" AS key, vm, price, running, saved, could_save
+    SELECT {{key}} COLLATE "C" AS written, {{same}} COLLATE "C" AS same, vm, price,
+        running, saved, could_save
     FROM spent JOIN ebbtide.meters ON id = meter
 )
-SELECT key, count(DISTINCT vm) AS vms,
+SELECT max(written) AS key, count(DISTINCT vm) AS vms,
     count(DISTINCT vm) FILTER (WHERE price IS NULL) AS vms_without_price,
     {_sums("running", "hours_running", "cost")}, {_SAVED}
-FROM keyed GROUP BY ROLLUP (key)
-ORDER BY grouping(key) DESC, cost DESC NULLS LAST, hours_running DESC, key
+FROM keyed GROUP BY ROLLUP (same)
+ORDER BY grouping(same) DESC, cost DESC NULLS LAST, hours_running DESC, key
 """
 
 _LATELY = f"""
@@ -86,8 +87,9 @@ async def month(
 ) -> tuple[Figures, list[Group]]:
     """The total, and each group, the dearest first."""
     key = "nullif(labels->>:label, '')" if by.startswith(LABEL) else KEYS[by]
+    query = _MONTH.format(key=key, same="lower(owner)" if by == "owner" else key)
     total, *groups = await db.all(
-        _MONTH.format(key=key), start=start, end=end, label=by.removeprefix(LABEL), digits=2
+        query, start=start, end=end, label=by.removeprefix(LABEL), digits=2
     )
     return Figures(**total._asdict()), [Group(**group._asdict()) for group in groups]
 

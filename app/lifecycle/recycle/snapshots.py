@@ -16,6 +16,7 @@ from app.core.fields import Line, Model, Name
 from app.core.pass_kinds import Counts
 from app.core.text import storable
 from app.db.database import Queries, Transaction, as_json
+from app.db.schema import OWNED
 from app.events.log import Event, emit
 from app.lifecycle.backends import remotes
 from app.lifecycle.decide.evidence import read_policy
@@ -122,6 +123,7 @@ async def list_snapshots(db: Queries, wanted: SnapshotFilter) -> SnapshotPage:
     """Newest first."""
     params = wanted.model_dump(exclude_none=True)
     special = {"cursor": "id < :cursor", "deleted": "(deleted_at IS NOT NULL) = :deleted"}
+    special["owner"] = OWNED
     where = [special.get(name, f"{name} = :{name}") for name in params if name != "limit"]
     rows = await db.all(
         f"SELECT * FROM ebbtide.snapshots WHERE {' AND '.join(where)}"

@@ -74,7 +74,7 @@ async def test_the_search_box_goes_straight_to_what_is_of_one_kind(fleet, api):
         " web-1 ": "/vms/web-1",
         "forgotten": "/vms/forgotten",
         task: f"/tasks/{task}",
-        "ADA": "/vms?owner=ada",
+        "ADA": "/vms?owner=ADA",
         "team=ml": "/vms?label=team%3Dml",
         "order-7": f"/tasks/{task}",
         "web": "/vms?search=web",

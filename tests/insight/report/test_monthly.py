@@ -158,3 +158,14 @@ def test_no_key_becomes_a_formula_a_number_or_a_date():
 
     written = as_csv({"month": "2100-03", "by": "owner", "groups": groups}).decode("utf-8-sig")
     assert [row["owner"] for row in csv.DictReader(io.StringIO(written))] == [*cells.values()]
+
+
+async def test_an_owner_is_the_same_in_any_case(fleet, api):
+    vms = [await fleet.add_vm(owner=owner) for owner in ("Ana@x.org", "ana@x.org")]
+    await fleet.add_vm(owner="Bo@x.org")
+
+    groups = (await api.get("/v1/report")).ok()["groups"]
+    listed = (await api.get("/v1/vms?owner=ANA@x.org")).ok()["vms"]
+
+    assert {group["key"]: group["vms"] for group in groups} == {"ana@x.org": 2, "Bo@x.org": 1}
+    assert [vm["id"] for vm in listed] == vms

@@ -106,7 +106,7 @@ async def test_a_snapshot_is_listed_and_by_default_kept_for_good(fleet, deleted)
 
     assert (copy["name"], copy["vm_name"], copy["owner"]) == ("copy-of-vm-1", "build", "dev")
     assert (copy["labels"], copy["expires_at"]) == ({"team": "ml"}, None)
-    assert await listed(fleet, owner="dev") == [copy]
+    assert await listed(fleet, owner="Dev") == [copy]
     assert await listed(fleet, owner="another") == deleted == []
 
 
