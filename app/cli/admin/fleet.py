@@ -66,7 +66,8 @@ commands.command()(report.report)
 
 
 def _named(alert: dict[str, Any]) -> str:
-    names, more = ", ".join(alert["examples"]), alert["vms"] - len(alert["examples"])
+    names = ", ".join(alert["names"].get(id, id) for id in alert["examples"])
+    more = alert["vms"] - len(alert["examples"])
     if more <= 0:
         return names
     return f"{names} and {more:,} more: `{insight.list_command('vms', alert['filter'])}`"

@@ -137,7 +137,9 @@ class Alert(BaseModel):
     filter: dict[str, str] | None = None
     """Lists exactly those, on `GET /v1/vms`."""
     examples: list[str] = []
-    """The first few."""
+    """The ids of the first few."""
+    names: dict[str, str] = {}
+    """Of those among them that have one."""
 
     def about(self, vms: int, **filter: str) -> "Alert":
         return self.model_copy(update={"vms": vms, "filter": filter}) if vms else self

@@ -58,23 +58,26 @@ FROM ebbtide.providers p, LATERAL (
 ) missing ORDER BY name
 """
 
-_EXAMPLES = """
+_NAMES = "SELECT id, name FROM ebbtide.vms WHERE id = ANY(:ids) AND name IS NOT NULL"
+_CALLED = "(SELECT coalesce(name, id) FROM ebbtide.vms WHERE id = vm)"
+
+_EXAMPLES = f"""
 SELECT b.brake, v.* FROM unnest(CAST(:brakes AS text[])) b(brake), LATERAL (
-    SELECT id || ': ' || CASE brake WHEN 'contested' THEN undone_by
+    SELECT coalesce(name, id) || ': ' || CASE brake WHEN 'contested' THEN undone_by
         WHEN 'warning_undelivered' THEN warning_error WHEN 'sleep_refused' THEN sleep_refusal
         ELSE obstacle END AS detail
     FROM ebbtide.vms WHERE brake = b.brake LIMIT 1
 ) v
 UNION ALL (
-    SELECT 'delete_failing', vm || ': ' || errors[cardinality(errors)] FROM ebbtide.recycles
-    WHERE due_at IS NOT NULL AND stage = 'delete' AND errors <> '{}' LIMIT 1
+    SELECT 'delete_failing', {_CALLED} || ': ' || errors[cardinality(errors)] FROM ebbtide.recycles
+    WHERE due_at IS NOT NULL AND stage = 'delete' AND errors <> '{{}}' LIMIT 1
 )
 """
 
 _TROUBLES = f"""
 SELECT kind, provider, count(*) AS count, min(example) AS example FROM (
     SELECT CASE WHEN error IS NULL THEN 'readings_gap' ELSE 'unmeasured' END, provider,
-        concat_ws(': ', vm, error)
+        concat_ws(': ', {_CALLED}, error)
     FROM {BADLY_MEASURED}
     UNION ALL
     SELECT 'snapshot_failing', provider, name || ': ' || error FROM ebbtide.snapshots
@@ -158,6 +161,7 @@ async def status(hub: Hub) -> Status:
         if alert.filter:
             first = VmFilter.parse(alert.filter | {"limit": _VMS_NAMED})
             alert.examples = (await matching(hub.db, first))[:_VMS_NAMED]
+            alert.names = dict(await hub.db.all(_NAMES, ids=alert.examples))
     return Status(
         ok=all(alert.level != "problem" for alert in found),
         now=fleet.now,
