@@ -1,7 +1,6 @@
 """Providers, policies and channels: the resources that decide what happens to VMs."""
 
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 from app.core.errors import Conflict, Invalid
@@ -14,7 +13,7 @@ from app.db.resources import Resource
 from app.events.channels import Channel, Webhook, parse_channel
 from app.lifecycle.backends import identity
 from app.lifecycle.decide import evidence
-from app.lifecycle.decide.analyzer import Verdict, analyze
+from app.lifecycle.decide.analyzer import POSSIBLE_IF, Verdict, analyze, shortest_limits
 from app.lifecycle.recycle import snapshots
 from app.passes import breakers
 from app.providers.base import ProviderSpec
@@ -86,11 +85,11 @@ class Policies(Resource[Policy]):
         with suppress(Invalid):  # One that cannot be read has kept all of its VMs.
             if (old := await self.find(db, name)) is None or not new.ends_vms_sooner_than(old):
                 return 0
-        count = 0
-        async for vms in evidence.live_pages(db, "policy = :name", name=name):
+        count, where = 0, f"policy = :name AND {POSSIBLE_IF[Verdict.CANDIDATE]}"
+        async for vms in evidence.live_pages(db, where, name=name, **shortest_limits(new)):
             count += sum(
                 analyze(vm).verdict is not Verdict.CANDIDATE
-                and analyze(replace(vm, policy=new)).verdict is Verdict.CANDIDATE
+                and analyze(vm.but(policy=new)).verdict is Verdict.CANDIDATE
                 for vm in vms
             )
         return count

@@ -48,16 +48,16 @@ async def add_missing(redis: Redis, schedule: Schedule) -> int:
     return int(sum(await pipeline.execute()))
 
 
-async def present(redis: Redis, ids: Sequence[str]) -> dict[str, set[Deadline]]:
+async def present(redis: Redis, ids: Sequence[str]) -> dict[Deadline, set[str]]:
+    """Which of these VMs have a deadline of each kind."""
     if not ids:
         return {}
     pipeline = redis.pipeline(transaction=False)
     for kind in Deadline:
         pipeline.zmscore(kind.key, list(ids))
-    columns = await pipeline.execute()
     return {
-        id: {kind for kind, score in zip(Deadline, scores, strict=True) if score is not None}
-        for id, *scores in zip(ids, *columns, strict=True)
+        kind: {id for id, score in zip(ids, scores, strict=True) if score is not None}
+        for kind, scores in zip(Deadline, await pipeline.execute(), strict=True)
     }
 
 

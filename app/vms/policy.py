@@ -1,6 +1,7 @@
 """A policy: how long a VM may be quiet before it sleeps, is warned about, and is recycled."""
 
 from datetime import date, timedelta
+from functools import cached_property
 from typing import Annotated, Any, Self
 from zoneinfo import ZoneInfo
 
@@ -83,7 +84,7 @@ class Policy(Model):
     def zone(self) -> ZoneInfo | None:
         return next((week.zone for week in (self.wake_at, self.sleep_window) if week), None)
 
-    @property
+    @cached_property
     def lead(self) -> timedelta:
         """A full lead time: that of the first warning."""
         return max(self.warn_before, default=timedelta())

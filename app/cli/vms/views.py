@@ -59,6 +59,7 @@ _FINDINGS: Columns = {
     "STATE": "state",
     "DECISION": "decision",
     "RECYCLE": lambda vm: _next(vm, "recycle"),
+    "NAME": "name",
     "REASON": "reason",
 }
 
@@ -164,8 +165,8 @@ def scan(
 ) -> None:
     """Show each VM's decision and its reason, orphans included."""
     _must_exist(providers=provider)
-    found = findings(ids) if ids else [*client.every("scan", "vms", provider=provider)]
-    found = [vm for vm in found if decision in (None, vm["decision"])]
+    wanted = {"provider": provider, "decision": decision}
+    found = findings(ids, **wanted) if ids else [*client.every("scan", "vms", **wanted)]
     show_list(found, _FINDINGS, json, "No VMs match.")
     if found and not json:
         tally = Counter(vm["decision"] for vm in found).most_common()
@@ -178,6 +179,6 @@ def _must_exist(**names: str | None) -> None:
         client.get(at(plural, name))
 
 
-def findings(ids: list[str]) -> list[dict[str, Any]]:
+def findings(ids: list[str], **wanted: str | None) -> list[dict[str, Any]]:
     pages = (ids[start : start + _IDS_PER_CALL] for start in range(0, len(ids), _IDS_PER_CALL))
-    return [vm for page in pages for vm in client.get("scan", id=page)["vms"]]
+    return [vm for page in pages for vm in client.get("scan", id=page, **wanted)["vms"]]

@@ -8,7 +8,13 @@ from app.core.fields import Model, Name
 from app.hub import Hub
 from app.insight.fleet.views import gather_in_pages, lacking_deadlines
 from app.lifecycle.decide import evidence
-from app.lifecycle.decide.analyzer import UNREGISTERED, Verdict, analyze
+from app.lifecycle.decide.analyzer import (
+    POSSIBLE_IF,
+    UNREGISTERED,
+    Verdict,
+    analyze,
+    shortest_limits,
+)
 from app.lifecycle.decide.evidence import Evidence
 from app.lifecycle.decide.timetable import recycle_time
 from app.lifecycle.inventory import unregistered
@@ -16,10 +22,12 @@ from app.vms.state import State
 
 # No VM's id holds a slash, so a cursor says which part of the scan it is in.
 _MACHINES = "machine/"
+_POLICIES = "SELECT CAST(spec AS text) FROM ebbtide.policies"
 
 
 class Finding(BaseModel):
     id: str
+    name: str | None = None
     provider: str | None = None
     state: str | None = None
     decision: Verdict
@@ -38,6 +46,8 @@ class ScanFilter(Model):
     id: list[Name] = Field([], max_length=1000)
     """Only these, even if they are recycled or unknown."""
     provider: Name | None = None
+    decision: Verdict | None = None
+    """With this, a page may be empty and yet have a `next`."""
     cursor: str = Field("", max_length=1300, pattern=r"^[^\x00]*$")
 
 
@@ -47,21 +57,35 @@ async def scan(hub: Hub, wanted: ScanFilter) -> ScanPage:
         found = {vm.id: vm for vm in await _judge(hub, wanted.id)}
         for machine in await _unregistered(hub, "ref = ANY(:refs)", refs=wanted.id):
             found.setdefault(machine.id, machine)
-        return ScanPage(vms=[found.get(id) or _finding(id, None) for id in wanted.id], next=None)
+        return _page([found.get(id) or _finding(id, None) for id in wanted.id], None, wanted)
 
     of_provider = "provider = :provider" if wanted.provider else "true"
     findings, after = [], wanted.cursor.removeprefix(_MACHINES)
     if after == wanted.cursor:
-        ids = await evidence.live_page(hub.db, after, of_provider, provider=wanted.provider)
+        ids = await _live_page(hub, wanted, of_provider)
         findings, after = await _judge(hub, ids), ""
         if len(ids) == evidence.PAGE:
-            return ScanPage(vms=findings, next=ids[-1])
+            return _page(findings, ids[-1], wanted)
     name, _, ref = after.partition("/")
     where = f"{of_provider} AND (provider, ref) > (:name, :ref)"
     page = await _unregistered(hub, where, provider=wanted.provider, name=name, ref=ref)
     more = len(page) == evidence.PAGE
     cursor = f"{_MACHINES}{page[-1].provider}/{page[-1].id}" if more else None
-    return ScanPage(vms=findings + page, next=cursor)
+    return _page(findings + page, cursor, wanted)
+
+
+def _page(findings: list[Finding], cursor: str | None, wanted: ScanFilter) -> ScanPage:
+    return ScanPage(vms=[f for f in findings if wanted.decision in (None, f.decision)], next=cursor)
+
+
+async def _live_page(hub: Hub, wanted: ScanFilter, where: str) -> list[str]:
+    """Without the VMs whose rows alone rule out the wanted decision."""
+    where += f" AND {POSSIBLE_IF.get(wanted.decision, 'true')}"
+    stored = await hub.db.column(_POLICIES) if wanted.decision is Verdict.CANDIDATE else []
+    limits = shortest_limits(*filter(None, map(evidence.read_policy, stored)))
+    return await evidence.live_page(
+        hub.db, wanted.cursor, where, provider=wanted.provider, **limits
+    )
 
 
 async def _judge(hub: Hub, ids: list[str]) -> list[Finding]:
@@ -78,6 +102,7 @@ def _finding(id: str, vm: Evidence | None, has_deadline: bool = True) -> Finding
         return Finding(id=id, decision=decision.verdict, reason=decision.reason, registered=False)
     return Finding(
         id=id,
+        name=vm.name,
         provider=vm.provider,
         state=State.MISSING if vm.missing_since else vm.state,
         decision=decision.verdict,

@@ -6,12 +6,12 @@ A VM that is wanted after its recycle is replaced there and then, and the replay
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from app.lifecycle.decide.evidence import Evidence
-from app.lifecycle.decide.timetable import plan, recycle_time
+from app.lifecycle.decide.timetable import plan, recycle_time, sleep_time
 from app.vms.deadlines import Deadline
 from app.vms.policy import Policy
 from app.vms.state import BOOT, GONE
@@ -71,8 +71,7 @@ def replay(record: Record, policy: Policy, since: datetime) -> Fate:
 
 
 def _as_it_began(vm: Evidence, policy: Policy, start: datetime) -> Evidence:
-    return replace(
-        vm,
+    return vm.but(
         now=start,
         policy=policy,
         state="running",
@@ -98,7 +97,7 @@ def _as_it_began(vm: Evidence, policy: Policy, start: datetime) -> Evidence:
 
 
 def _replacement(vm: Evidence, at: datetime) -> Evidence:
-    new = replace(vm, now=at, origin="registered", expires_at=None)
+    new = vm.but(now=at, origin="registered", expires_at=None)
     new.created_at = new.registered_at = new.watched_since = at
     return new
 
@@ -142,8 +141,8 @@ def _sleeps(vm: Evidence, began_at: datetime, ended_at: datetime) -> Iterator[Sp
     if not (vm.policy and vm.policy.sleep_after) or began_at + vm.policy.sleep_after >= ended_at:
         return
     active_until = vm.active_until and min(vm.active_until, began_at)
-    awake = replace(vm, now=max(began_at, vm.now), awake_until=began_at, active_until=active_until)
-    while (due := plan(awake).times.get(Deadline.SLEEP)) and max(due, awake.now) < ended_at:
+    awake = vm.but(now=max(began_at, vm.now), awake_until=began_at, active_until=active_until)
+    while (due := sleep_time(awake, vm.policy)) and max(due, awake.now) < ended_at:
         wake_at = _scheduled_wake(awake, slept_at := max(due, awake.now))
         if not (wake_at and wake_at <= ended_at):
             yield Spell(slept_at, ended_at)
@@ -155,5 +154,5 @@ def _sleeps(vm: Evidence, began_at: datetime, ended_at: datetime) -> Iterator[Sp
 def _scheduled_wake(vm: Evidence, slept_at: datetime) -> datetime | None:
     if not (vm.policy and vm.policy.wake_at):
         return None
-    asleep = replace(vm, now=slept_at, state="sleeping", desired="sleeping", state_since=slept_at)
+    asleep = vm.but(now=slept_at, state="sleeping", desired="sleeping", state_since=slept_at)
     return plan(asleep).times.get(Deadline.WAKE)

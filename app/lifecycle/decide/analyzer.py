@@ -11,7 +11,7 @@ from app.core.durations import format_duration, roughly
 from app.lifecycle.decide import readings
 from app.lifecycle.decide.evidence import Evidence
 from app.vms.policy import Policy
-from app.vms.state import GONE
+from app.vms.state import GONE, UNACCOUNTED
 
 _USUAL_WATCH = timedelta(days=3)
 
@@ -48,6 +48,28 @@ class Decision:
 
 
 UNREGISTERED = Decision(Verdict.UNACCOUNTED, "at the provider, but never registered or adopted")
+
+
+POSSIBLE_IF: dict[Verdict | None, str] = {
+    Verdict.MISSING: "missing_since IS NOT NULL",
+    Verdict.HELD: "hold_reason IS NOT NULL",
+    Verdict.UNACCOUNTED: UNACCOUNTED,
+    Verdict.UNWATCHED: "origin <> 'registered' AND watched_since IS NULL",
+    Verdict.HISTORICAL_UNCERTAIN: "origin = 'imported'",
+    Verdict.CANDIDATE: """least(
+        greatest(created_at, active_until) + CAST(:recycle_after AS interval),
+        created_at + CAST(:max_lifetime AS interval), expires_at
+    ) <= ebbtide.now()""",
+}
+"""SQL that holds for the row of every VM that gets this verdict, so that the rest of a fleet need
+not be judged. Its parameters come from `shortest_limits`."""
+
+
+def shortest_limits(*policies: Policy) -> dict[str, timedelta | None]:
+    return {
+        limit: min(filter(None, (getattr(policy, limit) for policy in policies)), default=None)
+        for limit in ("recycle_after", "max_lifetime")
+    }
 
 
 def analyze(vm: Evidence | None, *, has_deadline: bool = True) -> Decision:

@@ -3,7 +3,7 @@
 Pure, like the Analyzer that it builds on. The sweep acts on a timetable; the API shows it.
 """
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from enum import StrEnum
 
@@ -129,7 +129,7 @@ def plan(
     table = Timetable(decision)
     if decision.verdict in (Verdict.ALREADY_RECYCLED, Verdict.MISSING) or vm.policy is None:
         return table
-    if sleep_at := _sleep_at(vm, vm.policy):
+    if sleep_at := sleep_time(vm, vm.policy):
         table.times[Deadline.SLEEP] = sleep_at
     if decision.due:
         _schedule_recycle(table, vm, vm.policy, decision.due)
@@ -157,7 +157,7 @@ def plan(
             table.ready.append(Deadline.WAKE)
     elif vm.policy.wake_at and table.held_back.get(Deadline.SLEEP) is Brake.MODE:
         # What observe mode would have saved ends when the VM would have been started again.
-        asleep = replace(vm, state="sleeping", state_since=vm.now, sleep_brake=None)
+        asleep = vm.but(state="sleeping", state_since=vm.now, sleep_brake=None)
         table.retry_at = table.retry_at or _wake_at(asleep, None)
     if _held_up_by_warning(table, vm, vm.policy):
         table.withhold(Deadline.RECYCLE, Brake.WARNING)
@@ -247,7 +247,7 @@ def _held_up_by_warning(table: Timetable, vm: Evidence, policy: Policy) -> bool:
     return stuck or Deadline.RECYCLE in table.ready
 
 
-def _sleep_at(vm: Evidence, policy: Policy) -> datetime | None:
+def sleep_time(vm: Evidence, policy: Policy) -> datetime | None:
     if not (policy.sleep_after and vm.watched_since) or vm.desired != "running" or vm.unaccounted:
         return None
     needed = vm.live_tasks or vm.state == "waking"

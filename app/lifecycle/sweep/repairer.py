@@ -25,7 +25,7 @@ class DeadlineRepairer:
             present = await deadlines.present(self.hub.redis, [vm.id for vm in vms])
             wanted = {vm.id: _wanted(vm) for vm in vms}
             missing = {
-                id: {kind: at for kind, at in times.items() if kind not in present[id]}
+                id: {kind: at for kind, at in times.items() if id not in present[kind]}
                 for id, times in wanted.items()
             }
             counts["checked"] += len(vms)

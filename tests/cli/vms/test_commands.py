@@ -139,3 +139,13 @@ async def test_a_sandboxs_environment_is_printed_as_an_env_file(cli, fleet, api)
     made = await fleet.post("sandboxes", id="box", provider="cloud")
     assert dict(line.split("=", 1) for line in printed.ok().splitlines()) == made["env"]
     assert (made["env"]["EBBTIDE_URL"], made["vm"]["labels"]) == (api.url, {"team": "a"})
+
+
+async def test_a_scan_and_an_alert_call_a_vm_by_its_name(cli, fleet, api):
+    await fleet.idle_vm(name="build-box")
+    await fleet.post("pause")
+    await fleet.settle()
+
+    assert "build-box" in (await cli("vm scan")).ok()
+    assert "build-box" in (await cli("status")).ok()
+    assert "build-box</a>" in (await api.get("/")).text.partition('class="named"')[2][:100]

@@ -50,7 +50,26 @@ async def test_a_scan_gives_each_decision_its_reason_and_changes_nothing(fleet, 
     assert [(vm["id"], vm["decision"], vm["reason"]) for vm in found] == [
         (decision, decision, reason) for decision, reason in reasons.items()
     ]
+    for decision in reasons.keys() - {"not_found", "already_recycled"}:
+        assert [vm["id"] for vm in (await scan(fleet, decision=decision))["vms"]] == [decision]
     assert (len(provider.calls), await fleet.events()) == (calls, events)
+
+
+async def test_a_scan_for_candidates_finds_those_past_any_limit_of_any_policy(fleet):
+    await fleet.change_policy("quick", recycle_after="2h")
+    await fleet.change_policy("mortal", recycle_after="off", max_lifetime="2h")
+    soon = await fleet.clock.now() + timedelta(hours=2)
+    await fleet.add_vm("expired", expires_at=soon.isoformat())
+    await fleet.add_vm("idle", policy="quick")
+    await fleet.add_vm("old", policy="mortal")
+    await fleet.add_vm("not-due")
+    await fleet.clock.advance("3h")
+    for vm in ("expired", "old"):
+        await fleet.post(f"vms/{vm}/activity")
+
+    found = (await scan(fleet, decision="candidate"))["vms"]
+
+    assert [vm["id"] for vm in found] == ["expired", "idle", "old"]
 
 
 async def test_a_policy_that_cannot_be_read_stops_its_own_vms_only(fleet, hub, provider):
