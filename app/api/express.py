@@ -1,145 +1,147 @@
-"""A short way to the busiest routes, for requests with nothing unusual about them.
+"""A connection that answers small requests to the busiest routes by itself.
 
-FastAPI's routing, middleware and dependencies cost several times what these routes do. So a small,
-valid request with a good token is handed straight to the route's own function. Any other goes the
-long way, where it is served or told what is wrong: no refusal is worded here.
+Uvicorn and ASGI cost as much as all the rest of such a request. Any other, and any that its
+shortcut declines, is handed to them untouched.
 """
 
 import asyncio
-import inspect
-from contextlib import nullcontext, suppress
-from types import SimpleNamespace
 from typing import Any
+from urllib.parse import unquote
 
-from fastapi import FastAPI, Request, Response
-from pydantic import create_model
-from pydantic_core import to_json
+import httptools
+import structlog
+from fastapi import Response
 from starlette.requests import ClientDisconnect
-from starlette.types import Message, Receive, Scope, Send
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE
 
-from app.api import bodies
-from app.api.auth import hub_of
-from app.api.intake import StrictRoute
-from app.api.protocol import UntilHangUp
-from app.core.errors import Refusal
-from app.core.text import parse_json
-from app.hub import Hub
+from app.api import bodies, problems
+from app.api.protocol import Protocol
+from app.api.shortcuts import Reply, Shortcut, WholeRequest
 
-_JSON = (b"content-type", b"application/json")
+log = structlog.get_logger()
+
+_UNUSUAL = frozenset([b"transfer-encoding", b"expect", b"upgrade"])
+_BODY_FOLLOWS_SECONDS = 0.1  # Many clients write the head and the body apart.
 
 
-class Api(FastAPI):
-    express: list["Shortcut"]
+class _Head:
+    def __init__(self, text: bytes) -> None:
+        self.url, self.lines = b"", list[tuple[bytes, bytes]]()
+        parser = httptools.HttpRequestParser(self)
+        parser.feed_data(text)
+        self.method, self.first = parser.get_method(), dict(reversed(self.lines))
+        self.length = int(self.first.get(b"content-length", 0))
+        connection = self.first.get(b"connection", b"").lower()
+        self.is_last = parser.get_http_version() != "1.1" or b"close" in connection
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        for shortcut in self.express if scope["type"] == "http" else ():
-            if scope["method"] == shortcut.method and (path := shortcut.match(scope["path"])):
-                scope["app"], scope["path_params"] = self, path.groupdict()
-                request = _Request(scope, receive)
-                if await shortcut.serve(self.state.hub, request, send):
-                    return
-                receive = request.receive_again
+    def on_url(self, url: bytes) -> None:
+        self.url += url
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self.lines.append((name.lower(), value.rstrip(b" \t")))
+
+    def is_usual(self) -> bool:
+        streams = b"event-stream" in self.first.get(b"accept", b"")
+        return self.length <= bodies.SMALL_BYTES and _UNUSUAL.isdisjoint(self.first) and not streams
+
+
+class Express(Protocol):
+    _unread = b""
+    _awaiting_body: asyncio.TimerHandle | None = None
+    _answering: asyncio.Task[None] | None = None
+    _is_last = False
+
+    def is_serving(self) -> bool:
+        return self._answering is not None or super().is_serving()
+
+    def data_received(self, data: bytes) -> None:
+        if self._answering:
+            self._unread += data
+            self.flow.pause_reading()
+        elif self.is_receiving or super().is_serving() or self.flow.write_paused:
+            super().data_received(data)
+        else:
+            self._unread += data
+            if not self._take():
+                self._hand_over()
+
+    def shutdown(self) -> None:
+        self._is_last = True
+        if not self._answering:
+            super().shutdown()
+
+    def _take(self) -> bool:
+        if waited := self._awaiting_body:
+            waited.cancel()
+        head_size = self._unread.find(b"\r\n\r\n", 0, bodies.SMALL_BYTES) + 4
+        try:
+            head = _Head(self._unread[:head_size])
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            return False
+        path, _, query = head.url.decode("latin-1").partition("?")
+        state = self.config.app.state  # type: ignore[union-attr]
+        for shortcut in state.shortcuts:
+            if shortcut.method == head.method and (found := shortcut.match(path)):
                 break
-        await super().__call__(scope, receive, send)
-
-
-class _Request(Request):
-    """Its body is read once, and can be read again by the long way."""
-
-    def __init__(self, scope: Scope, receive: Receive) -> None:
-        super().__init__(scope, receive)
-        self._read: list[Message] = []
-
-    async def read_body(self) -> bytes:
-        with_patience = nullcontext() if "has_arrived" in self.scope else asyncio.timeout(1)
-        async with with_patience:
-            while not self._read or self._read[-1].get("more_body"):
-                self._read.append(await self.receive())
-        if self._read[-1]["type"] != "http.request":
-            raise ClientDisconnect
-        return await self.body()
-
-    async def body(self) -> bytes:
-        return b"".join([message["body"] for message in self._read])
-
-    async def receive_again(self) -> Message:
-        return self._read.pop(0) if self._read else await self.receive()
-
-
-class Shortcut:
-    def __init__(self, route: StrictRoute) -> None:
-        self.route, self.match = route, route.path_regex.fullmatch
-        self.method: str = min(route.methods or {"GET"})
-        (self._guard,) = route.guards
-        provided = {each.name: each.call for each in route.dependant.dependencies if each.name}
-        assert {*provided.values()} <= {hub_of, self._guard}
-        self._caller = next((name for name, call in provided.items() if call is not hub_of), None)
-        self._headers = {each.name: each.alias for each in route.dependant.header_params}
-        self._takes = inspect.signature(route.endpoint).parameters
-        from_caller: dict[str, Any] = {
-            name: (each.annotation, ... if each.default is each.empty else each.default)
-            for name, each in self._takes.items()
-            if name not in (*provided, "request", "response")
+        else:
+            return False
+        missing = head_size + head.length - len(self._unread)
+        if missing < 0 or (missing and waited) or not head.is_usual():
+            return False
+        self._unset_keepalive_if_required()
+        if missing:
+            self._awaiting_body = self.loop.call_later(_BODY_FOLLOWS_SECONDS, self._hand_over)
+            return True
+        names = found.groupdict()
+        scope: dict[str, Any] = {
+            "path": path,
+            "headers": head.lines,
+            "path_params": {k: unquote(v) for k, v in names.items()} if "%" in path else names,
+            "query_string": query,
+            "hung_up": self.hung_up,
         }
-        self._validator = create_model(route.name, **from_caller).__pydantic_validator__
-
-    async def serve(self, hub: Hub, request: _Request, send: Send) -> bool:
-        """False, with nothing done, if the request must go the long way."""
-        with suppress(ClientDisconnect):
-            try:
-                arguments = await self._admit(hub, request)
-            except (Refusal, ValueError, TimeoutError):
-                return False
-            await self._answer(hub, request, arguments, send)
+        request = WholeRequest(scope, self._unread[head_size:])
+        self._awaiting_body = None
+        self._answering = self.loop.create_task(self._answer(shortcut, head, request))
+        self.tasks.add(self._answering)
+        self._taken = len(self._unread)
         return True
 
-    async def _admit(self, hub: Hub, request: _Request) -> dict[str, Any]:
-        scope = request.scope
-        headers, given = dict(reversed(scope["headers"])), {**scope["path_params"]}
-        length = int(headers.get(b"content-length", 0))
-        if length > bodies.SMALL_BYTES or b"transfer-encoding" in headers:
-            raise ValueError
-        hub.db.connections.refuse_if_backed_up()
-        authorization = headers.get(b"authorization", b"").decode("latin-1")
-        caller = await self._guard.admit(hub, authorization, given)
-        if scope["query_string"]:
-            if request.query_params.keys() - self.route.query_names:
-                raise ValueError
-            given |= request.query_params
-        for name, header in self._headers.items():
-            given[name] = request.headers.get(header)
-        if length and (body := await request.read_body()) and "body" in self._takes:
-            given["body"] = parse_json(body)
-        arguments: dict[str, Any] = vars(self._validator.validate_python(given))
-        return arguments | ({"hub": hub, self._caller: caller} if self._caller else {"hub": hub})
-
-    async def _answer(
-        self, hub: Hub, request: _Request, arguments: dict[str, Any], send: Send
-    ) -> None:
-        status = SimpleNamespace(status_code=self.route.status_code or 200)
-        for name, value in (("request", request), ("response", status)):
-            if name in self._takes:
-                arguments[name] = value
+    async def _answer(self, shortcut: Shortcut, head: _Head, request: WholeRequest) -> None:
+        hub = self.config.app.state.hub  # type: ignore[union-attr]
+        token = head.first.get(b"authorization", b"").decode("latin-1")
         try:
-            with UntilHangUp(request.scope) if self.route.ends_with_its_caller else nullcontext():
-                answer = await self.route.endpoint(**arguments)
+            reply = await shortcut.serve(hub, request, token)
         except ClientDisconnect:
-            raise
-        except Exception as error:
-            self.route.note_failure(hub, error)
-            handlers = request.app.exception_handlers
-            kind = next(kind for kind in type(error).__mro__ if kind in handlers)
-            await (await handlers[kind](request, error))(request.scope, request.receive, send)
-            if kind is Exception:
-                raise
             return
-        if isinstance(answer, Response):
-            await answer(request.scope, request.receive, send)
-        else:
-            await _send_json(send, status.status_code, b"" if answer is None else to_json(answer))
+        except Exception:
+            log.exception("request_failed")
+            reply = problems.crash()
+        finally:
+            self.tasks.discard(self._answering)  # type: ignore[arg-type]
+            self._answering = None
+        if reply is not None:
+            self._unread = self._unread[self._taken :]
+            self._send(reply, is_last=head.is_last or self._is_last)
+        if self._unread:
+            self._hand_over()
 
+    def _send(self, reply: Reply | Response, *, is_last: bool) -> None:
+        if self.transport.is_closing():
+            return
+        parts = [STATUS_LINE[reply.status_code]]
+        for name, value in (*self.server_state.default_headers, *reply.raw_headers):
+            parts += name, b": ", value, b"\r\n"
+        parts += b"connection: close\r\n\r\n" if is_last else b"\r\n", reply.body
+        self.transport.write(b"".join(parts))
+        self.note_progress()
+        if is_last:
+            self.transport.close()
 
-async def _send_json(send: Send, status: int, body: bytes) -> None:
-    headers = [_JSON, (b"content-length", b"%d" % len(body))] if body else []
-    await send({"type": "http.response.start", "status": status, "headers": headers})
-    await send({"type": "http.response.body", "body": body})
+    def _hand_over(self) -> None:
+        data, self._unread, self._awaiting_body = self._unread, b"", None
+        if not self.transport.is_closing():
+            self.flow.resume_reading()
+            super().data_received(data)
+            if self._is_last:
+                super().shutdown()

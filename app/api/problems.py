@@ -36,6 +36,10 @@ def problem(status: int, detail: str, **facts: object) -> JSONResponse:
     return JSONResponse(body.model_dump() | facts, status, headers, MEDIA_TYPE)
 
 
+def crash() -> JSONResponse:
+    return problem(500, "Ebbtide hit a fault of its own; the API's log has the details")
+
+
 def install(api: FastAPI) -> None:
     @api.exception_handler(Refusal)
     async def refused(request: Request, error: Refusal) -> JSONResponse:
@@ -58,4 +62,4 @@ def install(api: FastAPI) -> None:
 
     @api.exception_handler(Exception)
     async def crashed(request: Request, error: Exception) -> JSONResponse:
-        return problem(500, "Ebbtide hit a fault of its own; the API's log has the details")
+        return crash()

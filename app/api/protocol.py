@@ -1,7 +1,7 @@
 """HTTP connections that cannot be held open for nothing. Uvicorn's own can, by a single byte."""
 
 import asyncio
-from typing import Any
+from time import monotonic
 
 from starlette.requests import ClientDisconnect
 from starlette.types import Scope
@@ -34,58 +34,45 @@ class UntilHangUp:
         self._cancelled = bool(self._task and self._task.cancel())
 
 
-class _HeadWithBody:
-    """Uvicorn writes an answer's head and body apart, which costs both sides a second packet."""
-
-    def __init__(self, transport: asyncio.Transport) -> None:
-        self._transport, self._head, self._begun = transport, b"", False
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._transport, name)
-
-    def write(self, data: bytes) -> None:
-        begun, self._begun = self._begun, True
-        if not begun and b"\r\ncontent-length: " in data:
-            self._head = data
-        else:
-            head, self._head = self._head, b""
-            self._transport.write(head + data)
-
-
 class Protocol(HttpToolsProtocol):
     """Ends one that stalls in its headers, in a body that was refused, or in reading its answer.
 
     A refused body is read and dropped until then, or its sender might never see the refusal.
     """
 
-    _timer: asyncio.TimerHandle | None = None
+    is_receiving = False
     _head_bytes: int | None = None
+
+    def is_serving(self) -> bool:
+        return self.cycle is not None and not self.cycle.response_complete
+
+    def note_progress(self) -> None:
+        self._stalls_at = monotonic() + bodies.LONGEST_STALL_SECONDS
+        self._was_unsent = self.transport.get_write_buffer_size()
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._hung_up = self.loop.create_future()
-        self._check_later()
+        self.hung_up = self.loop.create_future()
+        self.note_progress()
+        self._check()
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        self.loop.call_later(_HANG_UP_GRACE_SECONDS, self._hung_up.set_result, None)
-        if self._timer:
-            self._timer.cancel()
+        self.loop.call_later(_HANG_UP_GRACE_SECONDS, self.hung_up.set_result, None)
+        self._timer.cancel()
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
-        self._head_bytes = 0
-        self.scope["hung_up"] = self._hung_up  # type: ignore[typeddict-unknown-key]
+        self.is_receiving, self._head_bytes = True, 0
+        self.scope["hung_up"] = self.hung_up  # type: ignore[typeddict-unknown-key]
 
     def on_headers_complete(self) -> None:
         self._head_bytes = None
         super().on_headers_complete()
-        if self.cycle and self.cycle.scope is self.scope and self.scope["method"] != "HEAD":
-            self.cycle.transport = _HeadWithBody(self.transport)  # type: ignore[assignment]
 
     def on_message_complete(self) -> None:
         super().on_message_complete()
-        self.scope["has_arrived"] = True  # type: ignore[typeddict-unknown-key]
+        self.is_receiving = False
 
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
@@ -98,18 +85,14 @@ class Protocol(HttpToolsProtocol):
         if self.cycle.response_complete:
             self.cycle.body = bytearray()  # What had arrived of a body that was refused.
         super().on_response_complete()
-        self._check_later()
+        if not self.transport.is_closing():
+            self.note_progress()
 
-    def _check_later(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-        unsent = self.transport.get_write_buffer_size()
-        self._timer = self.loop.call_later(bodies.LONGEST_STALL_SECONDS, self._check, unsent)
-
-    def _check(self, was_unsent: int) -> None:
-        unsent = self.transport.get_write_buffer_size()
-        serving = self.cycle is not None and not self.cycle.response_complete
-        if unsent < was_unsent or (serving and not unsent):
-            self._check_later()
-        else:
-            self.transport.abort()
+    def _check(self) -> None:
+        if monotonic() >= self._stalls_at:
+            unsent = self.transport.get_write_buffer_size()
+            if not (unsent < self._was_unsent or (self.is_serving() and not unsent)):
+                self.transport.abort()
+                return
+            self.note_progress()
+        self._timer = self.loop.call_later(max(self._stalls_at - monotonic(), 0.01), self._check)

@@ -15,12 +15,11 @@ from fastapi import FastAPI
 from fastapi.routing import iter_route_contexts
 
 from app.api import problems
-from app.api.express import Api, Shortcut
+from app.api.express import Express
 from app.api.intake import Intake, StrictRoute
 from app.api.mount import Mount
 from app.api.pages import dashboard
 from app.api.processes import side_by_side
-from app.api.protocol import Protocol
 from app.api.routes import (
     callbacks,
     fleet,
@@ -37,6 +36,7 @@ from app.api.routes import (
     vms,
 )
 from app.api.segments import WholeSegments
+from app.api.shortcuts import Shortcut
 from app.config.settings import Settings
 from app.core.errors import Conflict, Invalid
 from app.core.logs import configure_logs
@@ -50,12 +50,12 @@ from app.vms import outage
 log = structlog.get_logger()
 
 _CONNECTIONS = 10
-_EXPRESS = """heartbeat add_output complete submit_task many_reports fail stopped get_task
+_BUSIEST = """heartbeat add_output complete submit_task many_reports fail stopped get_task
     get_output pass_gate activity keep_awake agent_report"""
 
 
 def create_api(hub: Hub) -> FastAPI:
-    api = Api(
+    api = FastAPI(
         title="Ebbtide",
         version=version("ebbtide"),
         summary="Delivers agent tasks to VMs and sandboxes, and sleeps and recycles the idle ones.",
@@ -70,7 +70,7 @@ def create_api(hub: Hub) -> FastAPI:
         api.include_router(module.router)
     api.include_router(signals.taskflow_router)
     routes = {r.name: r for m in busiest for r in m.router.routes if isinstance(r, StrictRoute)}
-    api.express = [Shortcut(routes[name]) for name in _EXPRESS.split()]
+    api.state.shortcuts = [Shortcut(api, routes[name]) for name in _BUSIEST.split()]
     problems.install(api)
     dashboard.install(api)
     api.add_middleware(Intake)
@@ -125,7 +125,7 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
         # No access log: keep links and taskflow's base URL carry credentials in their paths.
         config = uvicorn.Config(
             create_api(hub),
-            http=Protocol,
+            http=Express,
             log_config=None,
             access_log=False,
             proxy_headers=False,

@@ -35,6 +35,7 @@ NEW_SECRET_BYTES = 24
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:@-]{0,199}")
 _TIME = re.compile(r"\d{4}-\d\d-\d\d[Tt ]\d\d:\d\d:\d\d(\.\d+)?([Zz]|[+-]\d\d:\d\d)")
+_USUAL_UUID = re.compile("[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _HTTP_URL = TypeAdapter(HttpUrl)
 
 
@@ -128,7 +129,7 @@ def _moment(value: object) -> datetime:
 
 def _task_id(id: str) -> str:
     try:
-        return str(UUID(id))
+        return id if _USUAL_UUID.fullmatch(id) else str(UUID(id))
     except ValueError:
         raise ValueError(f"{id[:60]!r} is not a task id, which is a UUID") from None
 

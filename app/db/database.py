@@ -16,6 +16,7 @@ from typing import Any, TypeAlias, TypeVar
 import psycopg
 import sqlalchemy as sa
 from pydantic_core import from_json, to_json
+from redis import RedisError
 from redis.asyncio import Redis
 from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
 
@@ -87,6 +88,11 @@ def refusing() -> Iterator[None]:
                 f"PostgreSQL is not available ({cause}); check the server and database_url"
             ) from error
         raise
+
+
+def is_outage(error: Exception) -> bool:
+    """A store is away, so a smaller batch would fare no better."""
+    return isinstance(error, Unavailable | RedisError) and not isinstance(error, TimedOut)
 
 
 @lru_cache(maxsize=512)

@@ -12,7 +12,8 @@ from time import monotonic
 from typing import Any, Generic, TypeVar
 
 from app.core.concurrency.capacity import LONGEST_WAIT_SECONDS, Overloaded
-from app.core.errors import TimedOut, Unavailable
+from app.core.errors import TimedOut
+from app.db.database import is_outage
 
 Context = TypeVar("Context")
 Item = TypeVar("Item")
@@ -87,8 +88,7 @@ class Together(Generic[Context, Item, Outcome]):
         try:
             outcomes = await self._run(context, [request.item for request in batch])
         except Exception as error:
-            outage = isinstance(error, Unavailable) and not isinstance(error, TimedOut)
-            if not outage and (half := len(batch) // 2):
+            if not is_outage(error) and (half := len(batch) // 2):
                 self._spawn(self._try(context, batch[:half]))
                 self._spawn(self._try(context, batch[half:]))
                 return

@@ -54,10 +54,10 @@ class Report:
     """Failures with the same subject count once."""
 
 
-async def admit(tx: Transaction, room: Room, lease: timedelta) -> tuple[Room, list[str]]:
+async def admit(db: Queries, room: Room, lease: timedelta) -> tuple[Room, list[str]]:
     """The room that breakers leave, and the lanes whose one place is a probe."""
     lanes = [lane for lane, size in room.items() if size > 0]
-    opened = await tx.all(_ADMIT, lanes=lanes, lease=lease)
+    opened = await db.all(_ADMIT, lanes=lanes, lease=lease)
     narrowed = {row.lane: int(row.probe) for row in opened}
     return {**room, **narrowed}, [row.lane for row in opened if row.probe]
 
@@ -80,7 +80,7 @@ async def record(
     # All at once and in order, or two passes with opposite news would deadlock.
     failing = await tx.column(_LOCK, lanes=[*answered | probed | failures.keys()])
     if mended := answered.intersection(failing):
-        await _close(tx, *mended)
+        await close(tx, *mended)
     if failures:
         lanes = [
             {
@@ -100,12 +100,12 @@ async def reset(db: Queries, kind: LaneKind, *subjects: str) -> None:
     """What was failing has been changed, mended or removed, so its lanes get a fresh chance."""
     lanes = [kind.of(subject) for subject in subjects]
     lanes += [LaneKind.RESCUE.of(lane) for lane in lanes]
-    await _close(db, *lanes)
+    await close(db, *lanes)
     await db.run("DELETE FROM ebbtide.throttles WHERE lane = ANY(:lanes)", lanes=lanes)
 
 
-async def _close(db: Queries, *lanes: str) -> None:
-    await db.run("DELETE FROM ebbtide.breakers WHERE lane = ANY(:lanes)", lanes=[*lanes])
+async def close(db: Queries, *lanes: str) -> None:
+    await db.run(f"DELETE FROM ebbtide.breakers WHERE lane = ANY(ARRAY({_LOCK}))", lanes=[*lanes])
 
 
 async def trip(db: Queries, lane: Lane, error: str, pause: timedelta = timedelta()) -> None:

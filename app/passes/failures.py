@@ -9,9 +9,10 @@ import structlog
 from redis import RedisError
 from redis.asyncio import Redis
 
-from app.core.errors import TimedOut, Unavailable
+from app.core.errors import TimedOut
 from app.core.pass_kinds import Counts, Pass
 from app.core.text import storable
+from app.db.database import is_outage
 
 Item = TypeVar("Item")
 
@@ -44,10 +45,6 @@ async def in_halves(
     if batch and set_aside:
         await set_aside(batch[0])
     return Counter(errors=1)
-
-
-def is_outage(error: Exception) -> bool:
-    return isinstance(error, Unavailable | RedisError) and not isinstance(error, TimedOut)
 
 
 async def note(redis: Redis, kind: Pass, error: str) -> None:

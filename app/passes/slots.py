@@ -123,14 +123,22 @@ class _SharedSlot(Slot):
         args = self._name, self._limit, _SLOT_MS, self._kind.value
         return await self._hub.redis.eval(_TAKE, 4, *self._keys, LAST_SEEN, *args)
 
+    async def _next_wakeup(self) -> Any:
+        heard: Any = await self._hub.redis.xread({self._keys.wakeups: self._last_wakeup}, block=500)
+        return next((entries[-1][0] for _, entries in heard), None)
+
     async def _renew(self) -> None:
         # Most passes find nothing and end within this time. Cancelling a blocked read closes its
         # connection, so they never start one.
         await asyncio.sleep(0.02)
+        renew_at = 0.0
         while True:
             try:
-                await self._hub.redis.xread({self._keys.wakeups: self._last_wakeup}, block=500)
-                wakeup = await self._take_or_renew()
+                heard = await self._next_wakeup()
+                if heard and time.monotonic() < renew_at:
+                    wakeup = heard
+                else:
+                    wakeup, renew_at = await self._take_or_renew(), time.monotonic() + 0.5
             except RedisError:
                 await asyncio.sleep(0.5)
                 continue

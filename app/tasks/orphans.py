@@ -25,7 +25,7 @@ from app.hub import Hub
 from app.passes import failures
 from app.passes.slots import Slot
 from app.tasks import transitions
-from app.tasks.targets import DESTINATION, read_destination
+from app.tasks.targets import read_destination
 from app.tasks.transitions import Ending
 from app.vms import outage
 
@@ -59,14 +59,14 @@ _SET_ASIDE = f"""
 UPDATE ebbtide.tasks SET check_at = ebbtide.now() + '{failures.SET_ASIDE_SECONDS} s' WHERE id = :id
 """
 
-_READ = f"""
+_READ = """
 SELECT t.id, t.state, t.created_at, t.ttl, t.timeout, t.rescues, ebbtide.now() AS now,
     coalesce(t.accepted_at, t.created_at) AS accepted_at, t.heard_at, t.rescued_at,
     CASE WHEN o.task IS NULL THEN CASE WHEN t.order_key IS NULL AND t.not_before IS NULL
         THEN t.created_at END WHEN o.due_at IS NOT NULL THEN o.queued_at END AS turn_at,
     o.task IS NOT NULL AS in_outbox, o.may_have_arrived OR o.fence IS NOT NULL AS may_have_arrived,
     coalesce(o.last_error, (SELECT last_error FROM ebbtide.breakers WHERE lane = o.lane)) AS error,
-    {DESTINATION} AS destination
+    (SELECT * FROM ebbtide.destination(t.target, t.vm)) AS destination
 FROM ebbtide.tasks t LEFT JOIN ebbtide.outbox o ON o.task = t.id WHERE t.id = ANY(:ids)
 """
 

@@ -78,20 +78,11 @@ class Targets(Resource[Target]):
 
 targets = Targets()
 
-NO_ADDRESS = """(t.target IS NULL AND v.executor IS NOT NULL
-    AND coalesce(v.executor_moved_to, v.executor->>'url') IS NULL)"""
-"""SQL for a task `t` that waits, as for a wake, until the executor of its VM `v` has an address."""
-
-DESTINATION = """CAST(coalesce(
-    (SELECT spec FROM ebbtide.targets WHERE name = t.target),
-    (SELECT executor || CASE WHEN executor_moved_to IS NULL THEN '{"type": "vm"}'
-        ELSE jsonb_build_object('type', 'vm', 'url', executor_moved_to, 'vouched_for', false) END
-     FROM ebbtide.vms WHERE id = t.vm AND t.target IS NULL)
-) AS text)"""
-"""SQL for where the task `t` goes, for `read_destination`."""
+NO_ADDRESS = "ebbtide.lacks_address(t.target, v.executor, v.executor_moved_to)"
+"""SQL for a task `t` and its VM `v`."""
 
 
 @lru_cache(maxsize=8192)
 def read_destination(stored: str, cipher: Cipher) -> Destination:
-    """Cached, so a pass may call it for each task."""
+    """Reads what `ebbtide.destination` gives. Cached, so a pass may call it for each task."""
     return Destination.parse(cipher.reveal(orjson.loads(stored)))

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias
 
 from app.core.pass_kinds import Counts, Pass
+from app.db.database import is_outage
 from app.hub import Hub
 from app.insight.health.samples import take_sample
 from app.lifecycle.inventory.reconcile import Reconciler
@@ -50,7 +51,7 @@ async def run(kind: Pass, hub: Hub, slot: Slot) -> Counts:
     try:
         counts = await _RUNNERS[kind](hub, slot)
     except Exception as error:
-        if not failures.is_outage(error):
+        if not is_outage(error):
             await failures.note(
                 hub.redis, kind, f"{type(error).__name__}: {error}".partition("\n")[0]
             )

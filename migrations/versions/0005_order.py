@@ -7,6 +7,7 @@ down_revision = "0004"
 
 _IN_FLIGHT = "WHERE state IN ('dispatched', 'running')"
 _FUNCTIONS = "take_turns", "next_tasks", "tenant_after", "in_flight", "ready", "submit_tasks"
+_HANDOVER = "claim_tasks", "accept_tasks", "destination", "lacks_address"
 _HELPERS = "priority_fault", "start_time", "default_order_key", "default_tenant"
 
 
@@ -54,7 +55,7 @@ def upgrade() -> None:
 
 def downgrade() -> None:
     """Tasks that wait for their turn all go at once, though none before its time."""
-    functions = ", ".join(f"ebbtide.{name}" for name in _FUNCTIONS + _HELPERS)
+    functions = ", ".join(f"ebbtide.{name}" for name in (*_FUNCTIONS, *_HANDOVER, *_HELPERS))
     op.execute(f"""
         DROP FUNCTION IF EXISTS ebbtide.join_line CASCADE;
         DROP FUNCTION IF EXISTS {functions};

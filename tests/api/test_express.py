@@ -40,7 +40,7 @@ async def test_both_ways_answer_alike(fleet, api, monkeypatch, token):
 
     await answers()
     short = await answers()
-    monkeypatch.setattr(_api(), "express", [])
+    monkeypatch.setitem(_api().state._state, "shortcuts", [])
     for one, other in zip(short, await answers(), strict=True):
         if one[1] == 204:  # With no body, its type means nothing.
             one, other = one[:2], other[:2]

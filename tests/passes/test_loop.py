@@ -1,7 +1,7 @@
 import asyncio
 import math
 
-from app.passes.loop import Calls
+from app.passes.calls import Calls
 from app.passes.queues import Load
 from tests.support.fleet import eventually
 

@@ -22,11 +22,6 @@ MIB = 2**20
 CAP, REFUSAL_CAP = 512, 100
 BACKENDS = "SELECT pid FROM pg_stat_activity WHERE application_name = 'ebbtide'"
 TASK = {"prompt": "p", "target": "pool"}
-OVER_WHEN_BUSY = pytest.mark.xfail(
-    reason="a known fault: on a busy machine, the worker's child reaches about 650 MiB",
-    raises=AssertionError,
-    strict=False,
-)
 
 
 def mib(pid, figure="VmHWM", file="status"):
@@ -138,9 +133,20 @@ async def test_the_largest_import_fits(site):
     assert (await site.api.post("/v1/import?dry_run=true", body)).ok()["created"] == 200_000
 
 
-@OVER_WHEN_BUSY
-async def test_600_answers_with_a_large_result_are_each_settled_once(site, executor):
-    executor.answer = web.Response(body=b'{"state": "succeeded", "result": "%b"}' % (b"x" * 10**6))
+@pytest.mark.parametrize("chunked", [False, True])
+async def test_600_answers_with_a_large_result_are_each_settled_once(site, executor, chunked):
+    result = web.Response(body=b'{"state": "succeeded", "result": "%b"}' % (b"x" * 10**6))
+    if chunked:
+        result.enable_chunked_encoding()
+    all_have_come = asyncio.Event()
+
+    async def all_at_once(_):
+        if len(executor.received) == 600:
+            all_have_come.set()
+        await all_have_come.wait()
+        return result
+
+    executor.answer = all_at_once
     await site.fleet.post("tasks/batch", tasks=[TASK] * 600)
 
     await site.start("worker", "beat")
@@ -168,9 +174,7 @@ async def test_1000_plain_inserts_with_large_metadata_are_all_swept(site):
     assert not site.processes["worker"].logged("row_failed")
 
 
-@pytest.mark.parametrize(
-    ("tasks", "prompt"), [(30_000, 100), pytest.param(360, MIB - 4, marks=OVER_WHEN_BUSY)]
-)
+@pytest.mark.parametrize(("tasks", "prompt"), [(30_000, 100), (360, MIB - 4)])
 async def test_a_backlog_for_several_targets_is_delivered(site, executor, tasks, prompt):
     for name in ("t0", "t1", "t2"):
         await site.fleet.put(f"targets/{name}", url=executor.url, secret=executor.secret)

@@ -9,7 +9,7 @@ import aiohttp
 import orjson
 import uvicorn
 
-from app.api.protocol import Protocol
+from app.api.express import Express
 from app.api.server import create_api
 
 ADMIN_TOKEN = "admin-token-for-tests"
@@ -67,9 +67,7 @@ async def serving(hub):
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
     hub.settings = hub.settings.model_copy(update={"public_url": url})
     _api().state.hub = hub
-    config = uvicorn.Config(
-        _api(), http=Protocol, log_config=None, access_log=False, lifespan="off"
-    )
+    config = uvicorn.Config(_api(), http=Express, log_config=None, access_log=False, lifespan="off")
     config.load()
     server = uvicorn.Server(config)
     server.lifespan = config.lifespan_class(config)

@@ -53,7 +53,10 @@ class Receiver:
         answer = self.answer(body) if inspect.isroutine(self.answer) else self.answer
         answer = await answer if inspect.isawaitable(answer) else answer
         if isinstance(answer, web.Response):
-            return web.Response(status=answer.status, body=answer.body, headers=answer.headers)
+            copy = web.Response(status=answer.status, body=answer.body, headers=answer.headers)
+            if answer.chunked:
+                copy.enable_chunked_encoding()
+            return copy
         if answer == "hang":
             await self._released.wait()
             return web.Response()

@@ -8,15 +8,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from email.utils import parsedate_to_datetime
-from functools import lru_cache
+from functools import cached_property, lru_cache
+from time import monotonic
 from typing import IO, Any
 from urllib.request import getproxies
-from weakref import WeakValueDictionary
 
-from pyreqwest.client import ClientBuilder
+from pyreqwest.client import Client, ClientBuilder
 from pyreqwest.exceptions import BuilderError, DetailedPyreqwestError
 from pyreqwest.http import Url
-from pyreqwest.response import ResponseBodyReader
+from pyreqwest.response import Response
 
 from app.core.errors import Invalid, Refusal
 from app.core.text import parse_json, storable
@@ -29,10 +29,11 @@ BUSY = (429, 503)
 _OPEN_FILES = 20_000
 _SHORTEST_WAIT, _LONGEST_WAIT = 0.25, 3600
 
-# The client's buffer grows to over half a megabyte as a large answer is read. One that waits its
-# turn, with nothing read ahead, takes about half of that.
+# The client's buffer grows to half a megabyte as it reads a large answer, and its connection keeps
+# that. So such answers wait their turn unread, and their server gets new connections for a while.
+_LARGE_BYTES = 64 * 1024
 _DOWNLOADS_AT_ONCE = 16
-_downloads: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+_IDLE_CONNECTIONS, _IDLE_SECONDS = 256, 4  # Under the 5 s at which many servers hang up.
 
 
 class HttpError(Exception):
@@ -94,20 +95,30 @@ def allow_many_connections() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
+class _Address:
+    def __init__(self, url: str) -> None:
+        self.url = Url(url)
+        self.on_loopback = is_loopback(self.url.host_str or "")
+        self.large_until = 0.0
+
+    @cached_property
+    def downloads(self) -> asyncio.Semaphore:
+        return asyncio.Semaphore(_DOWNLOADS_AT_ONCE)
+
+    def note_size(self, size: int) -> None:
+        if size > _LARGE_BYTES:
+            self.large_until = monotonic() + _IDLE_SECONDS
+
+
 class Http:
     """Must be made after a fork: the client runs threads of its own."""
 
     def __init__(self, timeout: timedelta) -> None:
         allow_many_connections()
-        try:
-            self._direct = _builder(timeout).no_proxy().build()
-            # The library reads the proxy variables, `no_proxy` too, but does not spare loopback.
-            self._proxied = _builder(timeout).build() if getproxies() else self._direct
-        except BuilderError as error:
-            raise Invalid(
-                f"cannot make an HTTP client ({_causes(error)[-1]}): install the system's CA "
-                "certificates, or name a bundle in SSL_CERT_FILE"
-            ) from None
+        self._timeout, self._has_proxy = timeout, bool(getproxies())
+        self._address = lru_cache(maxsize=8192)(_Address)
+        self._clients: dict[tuple[bool, bool], Client] = {}
+        self._client(self._has_proxy, pooled=True)  # So that a fault shows at the start.
 
     async def request(
         self,
@@ -120,58 +131,70 @@ class Http:
         in_memory: int | None = None,
     ) -> Answer:
         """An answer over `limit` is an error. One over `in_memory` waits in a file until `load`."""
-        parsed, on_loopback = _parsed(url)
-        client = self._direct if on_loopback else self._proxied
+        address = self._address(url)
+        # The library reads the proxy variables, `no_proxy` too, but does not spare loopback.
+        proxied = self._has_proxy and not address.on_loopback
+        client = self._client(proxied, pooled=address.large_until < monotonic())
         try:
-            request = client.request(method, parsed).headers(headers or {})
+            request = client.request(method, address.url).headers(headers or {})
             if body or method == "POST":  # As text: the client takes the GIL to release bytes.
                 request = request.body_text(body.decode())
-            async with request.streamed_read_buffer_limit(1).build_streamed() as response:
+            async with request.streamed_read_buffer_limit(0).build_streamed() as response:
                 answer = Answer(response.status, b"")
                 if not answer.ok:
                     with suppress(ValueError):  # It is not ASCII.
                         answer.retry_after = response.get_header("retry-after")
                 if response.get_header("content-length") != "0" and response.status != 204:
-                    await _read_body(response.body_reader, answer, limit, in_memory or limit, url)
+                    await _read_body(response, answer, limit, in_memory or limit, address)
         except DetailedPyreqwestError as error:
             raise _failure(error) from None
         return answer
 
     async def close(self) -> None:
-        for client in {self._direct, self._proxied}:
+        for client in self._clients.values():
             await client.close()
 
+    def _client(self, proxied: bool, *, pooled: bool) -> Client:
+        if (proxied, pooled) not in self._clients:
+            self._clients[proxied, pooled] = _new_client(self._timeout, proxied, pooled)
+        return self._clients[proxied, pooled]
 
-def _builder(timeout: timedelta) -> ClientBuilder:
-    return (
+
+def _new_client(timeout: timedelta, proxied: bool, pooled: bool) -> Client:
+    builder = (
         ClientBuilder()
         .timeout(timeout)
         .follow_redirects(False)
         .http1_lower_case_headers()
-        .pool_idle_timeout(timedelta(seconds=4))  # Under the 5 s at which many servers hang up.
-        .pool_max_idle_per_host(128)  # One that has read a large answer keeps its buffer.
+        .pool_idle_timeout(timedelta(seconds=_IDLE_SECONDS))
+        .pool_max_idle_per_host(_IDLE_CONNECTIONS if pooled else 0)
         .user_agent("ebbtide")
         .default_headers({"content-type": "application/json"})
     )
-
-
-@lru_cache(maxsize=8192)
-def _parsed(url: str) -> tuple[Url, bool]:
-    parsed = Url(url)
-    return parsed, is_loopback(parsed.host_str or "")
+    try:
+        return (builder if proxied else builder.no_proxy()).build()
+    except BuilderError as error:
+        raise Invalid(
+            f"cannot make an HTTP client ({_causes(error)[-1]}): install the system's CA "
+            "certificates, or name a bundle in SSL_CERT_FILE"
+        ) from None
 
 
 async def _read_body(
-    reader: ResponseBodyReader, answer: Answer, limit: int, in_memory: int, url: str
+    response: Response, answer: Answer, limit: int, in_memory: int, address: _Address
 ) -> None:
-    answer.body = bytes(await reader.read(in_memory + 1) or b"")
-    answer.size = len(answer.body)
-    # Only the start of an error's body is ever shown.
-    if in_memory < answer.size <= limit and answer.ok:
+    """Only the start of an error's body is ever shown."""
+    reader, declared = response.body_reader, response.get_header("content-length") or ""
+    known_to_spill = answer.ok and declared.isdecimal() and int(declared) > in_memory
+    if not known_to_spill:
+        answer.body = bytes(await reader.read(in_memory + 1) or b"")
+        answer.size = len(answer.body)
+    if known_to_spill or (answer.ok and in_memory < answer.size <= limit):
         answer.rest = tempfile.TemporaryFile()  # noqa: SIM115
-        async with _downloads.setdefault(url, asyncio.Semaphore(_DOWNLOADS_AT_ONCE)):
+        async with address.downloads:
             while answer.size <= limit and (chunk := await reader.read_chunk()):
                 answer.size += answer.rest.write(chunk)
+        address.note_size(answer.size)
     if answer.size > limit and answer.ok:
         raise HttpError(f"the answer is over the limit of {limit / 2**20:g} MiB")
 

@@ -16,7 +16,7 @@ from redis import RedisError
 
 from app.core.metrics import DEADLINE_LATENESS
 from app.core.pass_kinds import Counts
-from app.db.database import Transaction
+from app.db.database import Transaction, is_outage
 from app.events import reach
 from app.events.log import SYSTEM, Event, emit, vm_event
 from app.hub import Hub
@@ -56,7 +56,7 @@ async def review(hub: Hub, named: list[str]) -> Counts:
     try:
         return await _review(hub, named, with_waiting=True)
     except Exception as error:
-        if failures.is_outage(error):
+        if is_outage(error):
             raise
     async with hub.db.transaction() as tx:
         await state.review_now(tx, await _next_rescan_page(tx))

@@ -1,7 +1,7 @@
 """The delivery pass. A worker whose lease was taken over records nothing."""
 
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from typing import Any, TypeAlias
@@ -11,6 +11,7 @@ import structlog
 from app.config.settings import Settings
 from app.core.metrics import DELIVERY_LATENCY, ORPHANS_REDELIVERED
 from app.core.pass_kinds import Counts, Pass
+from app.db.database import Transaction
 from app.hub import Hub
 from app.passes import breakers
 from app.passes.loop import Work
@@ -19,7 +20,7 @@ from app.passes.throttles import Busy
 from app.tasks import transitions
 from app.tasks.delivery import outbox
 from app.tasks.delivery.request import Delivery, Post, Unread, outcomes, pack, send
-from app.tasks.delivery.response import Outcome, Result
+from app.tasks.delivery.response import ACCEPTED, Outcome, Result
 from app.tasks.targets import Target
 from app.tasks.transitions import Ending, SignOfLife
 
@@ -53,14 +54,14 @@ SELECT ebbtide.signal(ARRAY(
 
 class Dispatcher(Work[Post, _Sent]):
     table = "outbox"
-    width = 4096
-    lane_width = 2048
+    width = 2048
+    lane_width = 1024
     lingers = 0.5
+    gathers = 0.001
 
     def __init__(self, hub: Hub) -> None:
         super().__init__(hub)
         self._busy_until: dict[str, float] = {}
-        self._fences: deque[int] = deque(maxlen=256)
 
     def weight(self, item: Post) -> int:
         """As in the outbox, but a task that shares a POST needs no connection of its own."""
@@ -71,10 +72,11 @@ class Dispatcher(Work[Post, _Sent]):
 
     async def claim(self, room: Room) -> Sequence[Post]:
         signer = await self.hub.signer()
-        async with self.hub.db.transaction() as tx:
-            claimed = await outbox.claim(tx, room, self.lease)
-        self._fences.extend(item.fence for item in claimed[:1])  # A claim has one.
+        claimed = await outbox.claim(self.hub.db, room, self.lease)
         return pack(claimed, signer, self.hub.settings.public_url, self.hub.cipher)
+
+    async def renew(self, items: Sequence[Post]) -> None:
+        await outbox.renew(self.hub.db, {post.items[0].fence for post in items}, self.lease)
 
     async def call(self, item: Post) -> _Sent:
         if item.target and time.monotonic() < self._busy_until.get(item.lane, 0):
@@ -96,7 +98,7 @@ class Dispatcher(Work[Post, _Sent]):
         """Large answers come last, a few megabytes to a transaction."""
         small = [(post, sent) for post, sent in done if not isinstance(sent, Unread)]
         counts = await self._settle(small) if small else Counter()
-        group, size, renew_at = [], 0, time.monotonic() + self.lease.total_seconds() / 10
+        group, size = [], 0
         for post, sent in done:
             if isinstance(sent, Unread):
                 group.append((post, outcomes(post, sent)))
@@ -104,10 +106,6 @@ class Dispatcher(Work[Post, _Sent]):
             if group and (size >= _SETTLED_AT_ONCE_BYTES or post is done[-1][0]):
                 counts += await self._settle(group)
                 group, size = [], 0
-                if time.monotonic() > renew_at:  # Or those still in line would be sent again.
-                    async with self.hub.db.transaction() as tx:
-                        await outbox.renew(tx, self._fences, self.lease)
-                    renew_at = time.monotonic() + self.lease.total_seconds() / 10
         return counts
 
     async def _settle(self, done: Sequence[tuple[Post, list[Outcome]]]) -> Counts:
@@ -128,21 +126,22 @@ class Dispatcher(Work[Post, _Sent]):
                     if isinstance(outcome.news, Ending):  # This attempt started nothing.
                         outcome.news.stopped = item.state == "queued" and not item.may_have_arrived
 
-        async with self.hub.db.transaction() as tx:
-            await transitions.lock(tx, [item.task for item, _ in tried])
-            ours = {
-                *await outbox.accept(tx, accepted),
-                *await outbox.defer(tx, deferred),
-                *await outbox.still_ours(tx, ending),
-            }
-            settled = [(item, outcome) for item, outcome in _latest(tried) if item.task in ours]
-            await outbox.hurry(tx, [i.task for i, o in settled if o.result is Result.VM_ASLEEP])
-            news = [outcome.news for _, outcome in settled if outcome.news]
-            await transitions.hear(tx, [n for n in news if isinstance(n, SignOfLife)])
-            await transitions.end(tx, [n for n in news if isinstance(n, Ending)])
-            await breakers.record(tx, [_report(*pair) for pair in done])
+        if all(outcome is ACCEPTED for _, outcome in tried):  # Callbacks wait for these rows.
+            await outbox.accept(self.hub.db, accepted)
+            await breakers.close(self.hub.db, *{post.lane for post, _ in done})
+        else:
+            async with self.hub.db.transaction() as tx:
+                await transitions.lock(tx, [item.task for item, _ in tried])
+                ours = {
+                    *await outbox.accept(tx, accepted),
+                    *await outbox.defer(tx, deferred),
+                    *await outbox.still_ours(tx, ending),
+                }
+                settled = [(item, outcome) for item, outcome in _latest(tried) if item.task in ours]
+                await _pass_on(tx, settled)
+                await breakers.record(tx, [_report(*pair) for pair in done])
+            await self._wake_vms(settled)
 
-        await self._wake_vms(settled)
         # A result that beat the 2xx took the outbox row with it, and still counts as delivered.
         _observe([item for item, outcome in tried if outcome.result is Result.DELIVERED])
         return Counter([str(outcome.result) for _, outcome in tried])
@@ -151,6 +150,14 @@ class Dispatcher(Work[Post, _Sent]):
         if asleep := {i.vm for i, o in settled if i.vm and o.result is Result.VM_ASLEEP}:
             await self.hub.db.run(_WAKE, vms=[*asleep])
             self.hub.wakeups.wake(Pass.POWER)
+
+
+async def _pass_on(tx: Transaction, settled: Sequence[tuple[Delivery, Outcome]]) -> None:
+    """What these outcomes say of their tasks, beyond the delivery."""
+    await outbox.hurry(tx, [i.task for i, o in settled if o.result is Result.VM_ASLEEP])
+    news = [outcome.news for _, outcome in settled if outcome.news]
+    await transitions.hear(tx, [n for n in news if isinstance(n, SignOfLife)])
+    await transitions.end(tx, [n for n in news if isinstance(n, Ending)])
 
 
 def _latest(tried: Sequence[tuple[Delivery, Outcome]]) -> Iterable[tuple[Delivery, Outcome]]:

@@ -7,55 +7,18 @@ from typing import Any, TypeAlias
 from app.core.pass_kinds import Pass
 from app.db.database import Queries, Transaction, as_array, as_json
 from app.passes import breakers
-from app.passes.queues import NEW_FENCE, Room, encode
+from app.passes.queues import Room, encode
 from app.tasks.delivery.request import Delivery
-from app.tasks.targets import DESTINATION, NO_ADDRESS
+from app.tasks.targets import NO_ADDRESS
 
 Acceptance: TypeAlias = tuple[str, int, int, int]
 """A task, its fence, the attempts made, and the milliseconds it may be silent (0 for no limit)."""
 
+_CLAIM = "SELECT * FROM ebbtide.claim_tasks(CAST(:room AS jsonb), :probes, :lease)"
 
-# The tasks are read in one sweep of their index, which costs far less than a lookup each. Only a
-# full join is sure not to loop over them, however few rows the planner expects.
-_CLAIM = f"""
-WITH claimed AS (
-    UPDATE ebbtide.outbox SET due_at = ebbtide.now() + :lease, fence = {NEW_FENCE},
-        attempts = attempts + 1, may_have_arrived = may_have_arrived OR fence IS NOT NULL
-    WHERE task = ANY(CAST(:tasks AS uuid[])) RETURNING *
-)
-SELECT o.task, o.lane, o.fence, o.attempts, o.orphan, o.may_have_arrived, o.last_error,
-    o.lane = ANY(:probes) AS probe, t.state, t.rescues,
-    date_part('epoch', ebbtide.now() - o.queued_at) AS age,
-    t.state = 'queued' AND o.queued_at + t.ttl <= ebbtide.now() AS expired,
-    date_part('epoch', ebbtide.now()) AS now, t.prompt, t.secrets,
-    CAST(coalesce(a.spec->'model_params' || t.model_params, t.model_params) AS text)
-        AS model_params,
-    CAST(t.metadata AS text) AS metadata, t.target, {DESTINATION} AS destination, t.agent AS preset,
-    CASE WHEN a.name IS NOT NULL THEN
-        CAST(json_build_object('name', a.name, 'system_prompt', a.spec->'system_prompt') AS text)
-    END AS preset_context,
-    t.vm, (SELECT CASE WHEN state <> 'running' THEN state WHEN {NO_ADDRESS} THEN 'waking'
-                       ELSE desired END FROM ebbtide.vms v WHERE id = t.vm) AS vm_state
-FROM (SELECT * FROM ebbtide.tasks WHERE id = ANY(CAST(:tasks AS uuid[]))) t
-FULL JOIN claimed o ON o.task = t.id LEFT JOIN ebbtide.agents a ON a.name = t.agent
-"""
-
-_NEXT = "SELECT CAST(nullif(ebbtide.next_tasks(CAST(:room AS jsonb), :probes), '{}') AS text)"
-
-# One sweep of each table's key, with a row's values found by bisecting the sorted `:tasks`.
-# Under a plain `=`, the planner could read all of `outbox_leased` instead.
 _ACCEPT = """
-WITH handed AS (
-    DELETE FROM ebbtide.outbox WHERE task = ANY(CAST(:tasks AS uuid[]))
-        AND fence IS NOT DISTINCT FROM (CAST(:fences AS bigint[]))[width_bucket(task, :tasks)]
-    RETURNING task
-)
-UPDATE ebbtide.tasks SET attempts = attempts + (CAST(:attempts AS int[]))[width_bucket(id, :tasks)],
-    state = CASE state WHEN 'queued' THEN 'dispatched' ELSE state END,
-    accepted_at = coalesce(accepted_at, ebbtide.now()),
-    check_at = CASE WHEN state <> 'queued' THEN check_at ELSE ebbtide.now() + least(timeout,
-        nullif((CAST(:patience AS int8[]))[width_bucket(id, :tasks)], 0) * interval '1 ms') END
-WHERE id = ANY(ARRAY(SELECT task FROM handed)) RETURNING id
+SELECT to_json(ebbtide.accept_tasks(CAST(:tasks AS uuid[]), CAST(:fences AS int8[]),
+    CAST(:attempts AS int[]), CAST(:patience AS int8[])))
 """
 
 _DEFER = """
@@ -103,14 +66,11 @@ async def take_turns(db: Queries, patience: timedelta | None) -> float | None:
     return wait
 
 
-async def claim(tx: Transaction, room: Room, lease: timedelta) -> list[Delivery]:
-    room, probes = await breakers.admit(tx, room, lease)
-    tasks = await tx.value(_NEXT, room=encode(room), probes=probes)
-    claimed = (
-        await tx.records(Delivery, _CLAIM, tasks=tasks, probes=probes, lease=lease) if tasks else []
-    )
+async def claim(db: Queries, room: Room, lease: timedelta) -> list[Delivery]:
+    room, probes = await breakers.admit(db, room, lease)
+    claimed = await db.records(Delivery, _CLAIM, room=encode(room), probes=probes, lease=lease)
     if unused := set(probes).difference(item.lane for item in claimed):  # Its target is full.
-        await breakers.probe_soon(tx, *unused)
+        await breakers.probe_soon(db, *unused)
     return claimed
 
 
@@ -122,14 +82,15 @@ async def _fenced(tx: Transaction, sql: str, rows: Sequence[dict[str, Any]]) -> 
     return await tx.column(sql, rows=as_json(rows)) if rows else []
 
 
-async def accept(tx: Transaction, rows: Sequence[Acceptance]) -> list[str]:
+async def accept(db: Queries, rows: Sequence[Acceptance]) -> list[str]:
     """This and the next two return the tasks whose fence still stood."""
     if not rows:
         return []
     tasks, fences, attempts, patience = map(as_array, zip(*sorted(rows), strict=True))
-    return await tx.column(
+    ours: list[str] = await db.value(
         _ACCEPT, tasks=tasks, fences=fences, attempts=attempts, patience=patience
     )
+    return ours
 
 
 async def defer(tx: Transaction, rows: Sequence[dict[str, Any]]) -> list[str]:

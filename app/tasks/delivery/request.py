@@ -19,7 +19,7 @@ from app.vms.state import GONE
 
 MAX_BATCH_BYTES = 4 * 2**20
 
-_ANSWER_IN_MEMORY = 16 * 1024  # Thousands may wait to be settled at once.
+_ANSWER_IN_MEMORY = 4096  # Thousands may wait to be settled at once.
 
 
 @dataclass(slots=True)
@@ -78,11 +78,13 @@ def pack(
     posts: list[Post] = []
     filling: dict[str, Post] = {}
     for item in claimed:
+        # Python may take four bytes for each character, and the item stays until it is settled.
+        prompt, item.prompt = item.prompt, ""
         target = _target_or_obstacle(item, cipher)
         if isinstance(target, Outcome):
             posts.append(Post(item.lane, [item], [], withheld=target))
             continue
-        body = _body(item, target, signer, public_url)
+        body = _body(item, prompt, target, signer, public_url)
         if item.secrets:
             posts.append(_with_secrets(item, item.secrets, body, target, cipher))
             continue
@@ -158,11 +160,11 @@ def _read(post: Post, answer: Answer) -> list[Outcome]:
     return [outcome if post.target and post.target.vouched_for else response.unquoted(outcome)]
 
 
-def _body(item: Delivery, target: Target, signer: Signer, public_url: str) -> bytes:
+def _body(item: Delivery, prompt: str, target: Target, signer: Signer, public_url: str) -> bytes:
     return orjson.dumps(
         {
             "hub_task_id": item.task,
-            "prompt": item.prompt,
+            "prompt": prompt,
             "model_params": orjson.Fragment(item.model_params),
             "metadata": orjson.Fragment(item.metadata),
             "agent": item.preset_context and orjson.Fragment(item.preset_context),

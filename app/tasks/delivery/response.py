@@ -49,7 +49,8 @@ _MALFORMED = Outcome(Result.FAILING, error="malformed results", may_have_arrived
 
 def read(answer: Answer, task: str, now: float) -> Outcome:
     if answer.ok:
-        return Outcome(Result.DELIVERED, _news(task, answer.json())) if answer.body else ACCEPTED
+        news = _news(task, answer.json()) if answer.body else None
+        return Outcome(Result.DELIVERED, news) if news else ACCEPTED
     if answer.status in (*BUSY, _CONFLICT):
         slows = answer.status != _CONFLICT  # That one may be about this task alone.
         return Outcome(
@@ -91,6 +92,8 @@ def read_batch(answer: Answer, tasks: list[str], now: float) -> list[Outcome]:
 
 def unquoted(outcome: Outcome) -> Outcome:
     """Without a word of the answer, which the task's token could read. Results come by callback."""
+    if outcome is ACCEPTED:
+        return outcome
     news = outcome.news
     if isinstance(news, Ending):
         rejected = outcome.result is Result.REJECTED
