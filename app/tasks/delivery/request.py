@@ -161,7 +161,7 @@ def _read(post: Post, answer: Answer) -> list[Outcome]:
 
 
 def _body(item: Delivery, prompt: str, target: Target, signer: Signer, public_url: str) -> bytes:
-    return orjson.dumps(
+    roomy = orjson.dumps(
         {
             "hub_task_id": item.task,
             "prompt": prompt,
@@ -177,6 +177,7 @@ def _body(item: Delivery, prompt: str, target: Target, signer: Signer, public_ur
             },
         }
     )
+    return bytes(memoryview(roomy))  # A copy, as orjson keeps room for the worst case of escaping.
 
 
 def _target_or_obstacle(item: Delivery, cipher: Cipher) -> Destination | Outcome:
