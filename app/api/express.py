@@ -5,12 +5,12 @@ shortcut declines, is handed to them untouched.
 """
 
 import asyncio
-from typing import Any
+from typing import NamedTuple, cast
 from urllib.parse import unquote
 
 import httptools
 import structlog
-from fastapi import Response
+from fastapi import FastAPI, Response
 from starlette.requests import ClientDisconnect
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE
 
@@ -26,7 +26,8 @@ _BODY_FOLLOWS_SECONDS = 0.1  # Many clients write the head and the body apart.
 
 class _Head:
     def __init__(self, text: bytes) -> None:
-        self.url, self.lines = b"", list[tuple[bytes, bytes]]()
+        self.size, self.url = len(text), b""
+        self.lines: list[tuple[bytes, bytes]] = []
         parser = httptools.HttpRequestParser(self)
         parser.feed_data(text)
         self.method, self.first = parser.get_method(), dict(reversed(self.lines))
@@ -45,17 +46,34 @@ class _Head:
         return self.length <= bodies.SMALL_BYTES and _UNUSUAL.isdisjoint(self.first) and not streams
 
 
+class _Call(NamedTuple):
+    shortcut: Shortcut
+    head: _Head
+    request: WholeRequest
+
+
 class Express(Protocol):
     _unread = b""
     _awaiting_body: asyncio.TimerHandle | None = None
-    _answering: asyncio.Task[None] | None = None
+    _call: _Call | None = None
+    _next_call: asyncio.Future[None] | None = None
     _is_last = False
 
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        state = cast(FastAPI, self.config.app).state
+        self._hub, self._shortcuts = state.hub, state.shortcuts
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        if self._next_call:
+            self._next_call.cancel()
+
     def is_serving(self) -> bool:
-        return self._answering is not None or super().is_serving()
+        return self._call is not None or super().is_serving()
 
     def data_received(self, data: bytes) -> None:
-        if self._answering:
+        if self._call:
             self._unread += data
             self.flow.pause_reading()
         elif self.is_receiving or super().is_serving() or self.flow.write_paused:
@@ -67,81 +85,96 @@ class Express(Protocol):
 
     def shutdown(self) -> None:
         self._is_last = True
-        if not self._answering:
+        if self._awaiting_body:
+            self._hand_over()
+        elif not self._call:
             super().shutdown()
 
     def _take(self) -> bool:
-        if waited := self._awaiting_body:
-            waited.cancel()
+        """Whether what is unread is, or may soon be, exactly one request for a shortcut."""
         head_size = self._unread.find(b"\r\n\r\n", 0, bodies.SMALL_BYTES) + 4
         try:
             head = _Head(self._unread[:head_size])
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             return False
         path, _, query = head.url.decode("latin-1").partition("?")
-        state = self.config.app.state  # type: ignore[union-attr]
-        for shortcut in state.shortcuts:
+        for shortcut in self._shortcuts:
             if shortcut.method == head.method and (found := shortcut.match(path)):
                 break
         else:
             return False
         missing = head_size + head.length - len(self._unread)
-        if missing < 0 or (missing and waited) or not head.is_usual():
+        if missing < 0 or (missing and self._awaiting_body) or not head.is_usual():
             return False
         self._unset_keepalive_if_required()
         if missing:
             self._awaiting_body = self.loop.call_later(_BODY_FOLLOWS_SECONDS, self._hand_over)
             return True
         names = found.groupdict()
-        scope: dict[str, Any] = {
+        scope = {
             "path": path,
-            "headers": head.lines,
             "path_params": {k: unquote(v) for k, v in names.items()} if "%" in path else names,
             "query_string": query,
+            "headers": head.lines,
             "hung_up": self.hung_up,
         }
-        request = WholeRequest(scope, self._unread[head_size:])
-        self._awaiting_body = None
-        self._answering = self.loop.create_task(self._answer(shortcut, head, request))
-        self.tasks.add(self._answering)
-        self._taken = len(self._unread)
+        self._start(_Call(shortcut, head, WholeRequest(scope, self._unread[head_size:])))
         return True
 
-    async def _answer(self, shortcut: Shortcut, head: _Head, request: WholeRequest) -> None:
-        hub = self.config.app.state.hub  # type: ignore[union-attr]
-        token = head.first.get(b"authorization", b"").decode("latin-1")
+    def _start(self, call: _Call) -> None:
+        self._stop_awaiting_body()
+        self._call = call
+        if self._next_call:
+            self._next_call.set_result(None)
+        else:
+            self.tasks.add(task := self.loop.create_task(self._answer_calls()))
+            task.add_done_callback(self.tasks.discard)
+
+    async def _answer_calls(self) -> None:
+        """One task serves the whole connection, as making one costs a tenth of a request."""
+        while self._call:
+            await self._answer(self._call)
+            if self.transport.is_closing():
+                return
+            self._next_call = self.loop.create_future()
+            await self._next_call
+
+    async def _answer(self, call: _Call) -> None:
+        token = call.head.first.get(b"authorization", b"").decode("latin-1")
         try:
-            reply = await shortcut.serve(hub, request, token)
+            reply = await call.shortcut.serve(self._hub, call.request, token)
         except ClientDisconnect:
             return
         except Exception:
             log.exception("request_failed")
             reply = problems.crash()
-        finally:
-            self.tasks.discard(self._answering)  # type: ignore[arg-type]
-            self._answering = None
-        if reply is not None:
-            self._unread = self._unread[self._taken :]
-            self._send(reply, is_last=head.is_last or self._is_last)
+        self._call = None
+        if reply is not None and not self.transport.is_closing():
+            self._unread = self._unread[call.head.size + call.head.length :]
+            self._send(reply, is_last=call.head.is_last or self._is_last)
         if self._unread:
             self._hand_over()
 
     def _send(self, reply: Reply | Response, *, is_last: bool) -> None:
-        if self.transport.is_closing():
-            return
         parts = [STATUS_LINE[reply.status_code]]
         for name, value in (*self.server_state.default_headers, *reply.raw_headers):
             parts += name, b": ", value, b"\r\n"
-        parts += b"connection: close\r\n\r\n" if is_last else b"\r\n", reply.body
+        parts += b"connection: close\r\n\r\n" if is_last else b"\r\n", bytes(reply.body)
         self.transport.write(b"".join(parts))
         self.note_progress()
         if is_last:
             self.transport.close()
 
     def _hand_over(self) -> None:
-        data, self._unread, self._awaiting_body = self._unread, b"", None
+        self._stop_awaiting_body()
+        data, self._unread = self._unread, b""
         if not self.transport.is_closing():
             self.flow.resume_reading()
             super().data_received(data)
             if self._is_last:
                 super().shutdown()
+
+    def _stop_awaiting_body(self) -> None:
+        if self._awaiting_body:
+            self._awaiting_body.cancel()
+            self._awaiting_body = None

@@ -9,7 +9,7 @@ from app.db.database import Transaction
 from app.events.log import EXECUTOR, Event, emit
 from app.hub import Hub
 from app.tasks import secrets, submit, transitions
-from app.tasks.submit import Parcel
+from app.tasks.submit import Submission
 from app.tasks.transitions import Ending
 
 _AGAIN = """
@@ -66,7 +66,8 @@ async def retry(hub: Hub, id: str, actor: str, given: Mapping[str, str] | None =
             )
         if (again := await tx.value(_AGAIN, id=id)) is None:
             raise transitions.unknown_task(id)
-        ((new, *_),) = await submit.store(tx, [Parcel(again.encode(), [{"by": actor} | sealed])])
+        copy = Submission(again.encode(), [{"by": actor} | sealed])
+        ((new, *_),) = await submit.store(tx, [copy])
         await tx.run("UPDATE ebbtide.tasks SET retry_of = :id WHERE id = :new", id=id, new=new)
         await tx.run("UPDATE ebbtide.tasks SET retried_as = :new WHERE id = :id", id=id, new=new)
         await emit(tx, Event("task.retried", {"as": new}, task=id, actor=actor))

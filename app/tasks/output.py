@@ -1,4 +1,4 @@
-"""What a task's run prints, and following that or the task itself as it goes.
+"""What a task's run prints, and following that as it goes.
 
 A stream is stored as pieces that never change. Places in it are counted in characters, the smallest
 of the usual measures, so an executor that counts otherwise leaves a gap and is told.
@@ -31,7 +31,7 @@ _MOST_IN_A_BATCH = 2**22
 
 # The first piece is found by itself, since a gap may lie before it.
 _READ = """
-SELECT t.state, t.reason, t.ended_at IS NOT NULL AS has_ended,
+SELECT t.state, t.reason,
     CASE WHEN r.with_progress THEN t.progress END AS progress,
     ebbtide.may_print(t.ended_at, t.unstopped, t.target, :patience) AS open, (
     SELECT json_object_agg(s.key, json_build_array(
@@ -94,7 +94,6 @@ class Standing:
     state: str
     reason: str | None
     progress: Any
-    has_ended: bool
     output: dict[Stream, Output]
 
 
@@ -105,12 +104,6 @@ async def read(hub: Hub, task: str, stream: Stream, after: int, seconds: float) 
             output = (await _read(hub, _Reader(task, {stream: after}))).output[stream]
             if output.text or output.ended or not await watch.changed():
                 return output
-
-
-async def wait_for_end(hub: Hub, task: str, seconds: float) -> None:
-    with hub.news.watch(task, seconds) as watch:
-        while not (await _read(hub, _Reader(task, {}))).has_ended and await watch.changed():
-            pass
 
 
 async def follow(
@@ -156,4 +149,4 @@ def _standing(reader: _Reader, row: Any) -> Standing | Exception:
             place = ends
         ended = place == size and not row.open
         outputs[stream] = Output(text="".join(texts), next=place, ended=ended, left_out=left_out)
-    return Standing(row.state, row.reason, row.progress, row.has_ended, outputs)
+    return Standing(row.state, row.reason, row.progress, outputs)

@@ -5,7 +5,8 @@ are taken out first, and travel encrypted beside it.
 """
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ from app.tasks import secrets
 
 _SUBMIT = """
 SELECT json_agg(json_build_array(id, state, created))
-FROM ebbtide.submit_tasks(CAST(:tasks AS jsonb), CAST(:envelopes AS jsonb), :wait)
+FROM ebbtide.submit_tasks(CAST(:tasks AS jsonb), CAST(:extras AS jsonb), :wait)
 """
 
 
@@ -32,37 +33,21 @@ class Submitted(NamedTuple):
 
 
 @dataclass(slots=True)
-class Parcel:
-    """Tasks as a JSON list's contents, and for each who submits it and its secrets."""
-
+class Submission:
     tasks: bytes
-    envelopes: list[dict[str, Any]]
-
-
-def pack(hub: Hub, tasks: Sequence[Any], written: bytes, actor: str) -> Parcel:
-    """`written` is `tasks` as the caller wrote them, between the brackets of a list."""
-    if b"\\u0000" in written and b"\\u0000" in written.replace(b"\\\\", b""):
-        raise Invalid("a task cannot hold a NUL character (\\u0000); remove it or use base64")
-    if not any(map(_has_secrets, tasks)):
-        return Parcel(written, [{"by": actor}] * len(tasks))
-    exact = json.loads(b"[%b]" % written, parse_float=orjson.Fragment, parse_int=orjson.Fragment)
-    envelopes = []
-    for n, task in enumerate(exact):
-        try:
-            sealed = secrets.seal(hub.cipher, task.pop("secrets") if _has_secrets(task) else None)
-        except Invalid as error:
-            raise _about(n, error, many=len(exact) > 1) from None
-        envelopes.append({"by": actor} | sealed)
-    return Parcel(orjson.dumps(exact)[1:-1], envelopes)
+    """The contents of a JSON list."""
+    extras: list[dict[str, Any]]
+    """For each, who submits it, and its encrypted secrets."""
 
 
 async def one(hub: Hub, task: Any, written: bytes, actor: str) -> Submitted:
-    return await _each(hub, pack(hub, [task], written, actor), size=len(written))
+    return await _each(hub, _submission(hub, [task], written, actor), size=len(written))
 
 
 async def batch(hub: Hub, tasks: Sequence[Any], written: bytes, actor: str) -> list[Submitted]:
     """All of them, or none."""
-    accepted = await store(hub.db, [pack(hub, tasks, written, actor)])
+    with _numbered_from(0):
+        accepted = await store(hub.db, [_submission(hub, tasks, written, actor)])
     hub.wakeups.wake(Pass.DELIVER)
     return accepted
 
@@ -72,57 +57,77 @@ async def in_pieces(hub: Hub, pieces: Iterable[tuple[int, bytes]], actor: str) -
     accepted: list[Submitted] = []
     async with hub.db.transaction() as tx:
         for first, piece in pieces:
-            try:
-                accepted += await store(tx, [pack(hub, parse_json(piece), piece[1:-1], actor)])
-            except Refusal as refusal:
-                if "item" not in refusal.facts:
-                    raise
-                raise _about(first, refusal, many=True) from None
+            with _numbered_from(first):
+                some = _submission(hub, parse_json(piece), piece[1:-1], actor)
+                accepted += await store(tx, [some])
         tx.wake(Pass.DELIVER)
     return accepted
 
 
-async def store(db: Queries, parcels: Sequence[Parcel], *, wait: bool = True) -> list[Submitted]:
-    """Unless it may `wait`, it refuses tasks whose VM is locked, and says which in `blocked`."""
+async def store(db: Queries, given: Sequence[Submission], *, wait: bool = True) -> list[Submitted]:
+    """A refusal says which task is at fault, in `item`.
+
+    Unless it may `wait`, it refuses tasks whose VM is locked, and says which in `blocked`.
+    """
     accepted = await db.value(
         _SUBMIT,
-        tasks=f"[{b','.join(parcel.tasks for parcel in parcels).decode()}]",
-        envelopes=as_json([envelope for parcel in parcels for envelope in parcel.envelopes]),
+        tasks=f"[{b','.join(each.tasks for each in given).decode()}]",
+        extras=as_json([extra for each in given for extra in each.extras]),
         wait=wait,
     )
     return [Submitted(*task) for task in accepted or ()]
 
 
+def _submission(hub: Hub, tasks: Sequence[Any], written: bytes, actor: str) -> Submission:
+    """`written` is `tasks` as the caller wrote them, between the brackets of a list."""
+    if b"\\u0000" in written and b"\\u0000" in written.replace(b"\\\\", b""):
+        raise Invalid("a task cannot hold a NUL character (\\u0000); remove it or use base64")
+    if not any(map(_has_secrets, tasks)):
+        return Submission(written, [{"by": actor}] * len(tasks))
+    exact = json.loads(b"[%b]" % written, parse_float=orjson.Fragment, parse_int=orjson.Fragment)
+    extras = []
+    for n, task in enumerate(exact):
+        try:
+            sealed = secrets.seal(hub.cipher, task.pop("secrets") if _has_secrets(task) else None)
+        except Invalid as error:
+            raise Invalid(str(error), item=n) from None
+        extras.append({"by": actor} | sealed)
+    return Submission(orjson.dumps(exact)[1:-1], extras)
+
+
 @Together
-async def _each(hub: Hub, parcels: Sequence[Parcel]) -> list[Submitted | Exception]:
+async def _each(hub: Hub, given: Sequence[Submission]) -> list[Submitted | Exception]:
     """A task that is refused is taken out, and the rest go again."""
     outcomes: dict[int, Submitted | Exception] = {}
-    while left := [n for n in range(len(parcels)) if n not in outcomes]:
+    while left := [n for n in range(len(given)) if n not in outcomes]:
         db = hub.db if len(left) == 1 else hub.db.impatient
         try:
-            stored = await store(db, [parcels[n] for n in left], wait=False)
+            stored = await store(db, [given[n] for n in left], wait=False)
             outcomes |= zip(left, stored, strict=True)
             hub.wakeups.wake(Pass.DELIVER)
         except Refusal as refusal:
             outcomes |= {left[n]: error for n, error in _blamed(refusal).items()}
-    return [outcomes[n] for n in range(len(parcels))]
+    return [outcomes[n] for n in range(len(given))]
 
 
 def _blamed(refusal: Refusal) -> Mapping[int, Exception]:
     if isinstance(blocked := refusal.facts.get("blocked"), list):
         return {n: Blocked(str(refusal)) for n in blocked}
     if isinstance(item := refusal.facts.get("item"), int):
-        return {item: _about(-item, refusal, many=False)}
+        return {item: type(refusal)(str(refusal), **refusal.facts | {"item": 0})}
     raise refusal
 
 
-def _about(shift: int, refusal: Refusal, *, many: bool) -> Refusal:
-    """The same refusal, of the task that is `shift` further on."""
-    item = refusal.facts.get("item", 0)
-    assert isinstance(item, int)
-    why = str(refusal).removeprefix(f"tasks.{item}.")
-    facts = refusal.facts | {"item": item + shift}
-    return type(refusal)(f"tasks.{item + shift}.{why}" if many else why, **facts)
+@contextmanager
+def _numbered_from(first: int) -> Iterator[None]:
+    """Makes a refusal name its task's place in the whole batch."""
+    try:
+        yield
+    except Refusal as refusal:
+        if not isinstance(item := refusal.facts.get("item"), int):
+            raise
+        facts = refusal.facts | {"item": first + item}
+        raise type(refusal)(f"tasks.{first + item}.{refusal}", **facts) from None
 
 
 def _has_secrets(task: object) -> bool:

@@ -11,10 +11,11 @@ from pydantic import BaseModel, Field
 
 from app.core.fields import Duration, Line, Model, Moment, Name, TaskId, pair_readings
 from app.db import schema
-from app.db.database import Queries, as_json
+from app.db.database import Queries, as_array, as_json
 from app.db.pages import fitting
 from app.db.schema import ALL_LIVE_TASKS, LIVE_TASK_STATES
 from app.db.together import Blocked, Together
+from app.hub import Hub
 from app.tasks.targets import NO_ADDRESS
 from app.tasks.transitions import unknown_task
 
@@ -51,11 +52,13 @@ def _is_at(limit: str, tenant: str) -> str:
         FROM ebbtide.targets WHERE name = t.target AND spec->>'{limit}' IS NOT NULL)"""
 
 
-_SUMMARY = f"""
+_STORED = """
     t.id, t.state, t.reason, t.detail, t.target, t.vm, t.agent, t.metadata, t.retry_of, t.rescues,
-    t.retried_as, t.order_key, t.tenant, t.priority, t.not_before, ahead.task AS behind,
-    t.created_at, t.accepted_at, t.started_at, t.heard_at, t.ended_at,
-    left(t.prompt, 120) AS prompt_start, t.attempts + coalesce(o.attempts, 0) AS attempts,
+    t.retried_as, t.order_key, t.tenant, t.priority, t.not_before, t.created_at, t.accepted_at,
+    t.started_at, t.heard_at, t.ended_at, left(t.prompt, 120) AS prompt_start
+"""
+_SUMMARY = f"""
+    {_STORED}, ahead.task AS behind, t.attempts + coalesce(o.attempts, 0) AS attempts,
     CASE WHEN t.state <> 'queued' THEN NULL
          WHEN t.not_before > ebbtide.now() THEN 'not_before'
          WHEN ahead.task IS NOT NULL THEN 'order'
@@ -88,6 +91,13 @@ LEFT JOIN LATERAL (
         ORDER BY place DESC, task DESC LIMIT 1
     ) other WHERE t.state = 'queued' AND own.task = t.id AND own.place <= ebbtide.now()
 ) ahead ON true
+"""
+_ANY = f"SELECT {_SUMMARY}, {_DETAIL} FROM ebbtide.tasks t {_JOINS} WHERE t.id = ANY(:ids)"
+# An ended task waits on nothing, and planning those joins takes longer than all the rest.
+_ENDED = f"""
+SELECT {_STORED}, {_DETAIL}, t.attempts, NULL AS behind, NULL AS waiting_on, NULL AS last_error,
+    NULL AS failing_since, NULL AS next_attempt_at
+FROM ebbtide.tasks t WHERE t.id = ANY(:ids) AND t.state NOT IN {LIVE_TASK_STATES}
 """
 
 
@@ -167,13 +177,28 @@ async def get_task(db: Queries, id: str) -> TaskView:
     return await _views(db, id)
 
 
+async def wait_for_end(hub: Hub, id: str, seconds: float) -> None:
+    with hub.news.watch(id, seconds) as watch:
+        while await _is_live(hub.db, id) and await watch.changed():
+            pass
+
+
+@Together
+async def _is_live(db: Queries, ids: Sequence[str]) -> list[bool]:
+    query = "SELECT id, ended_at IS NULL FROM ebbtide.tasks WHERE id = ANY(CAST(:ids AS uuid[]))"
+    live: dict[str, bool] = dict(await db.all(query, ids=as_array(ids)))
+    return [live.get(id, False) for id in ids]
+
+
 @Together
 async def _views(db: Queries, ids: Sequence[str]) -> list[TaskView | Exception]:
     """Those that do not fit in this batch's share of memory go in a later one."""
     large = [schema.tasks.c[name] for name in ("prompt", "result", "metadata", "model_params")]
     fit = await fitting(db, [*{*ids}], *large, most=8 * 2**20)
-    query = f"SELECT {_SUMMARY}, {_DETAIL} FROM ebbtide.tasks t {_JOINS} WHERE t.id = ANY(:ids)"
-    found = {row.id: TaskView(**row._asdict()) for row in await db.all(query, ids=fit)}
+    found: dict[str, TaskView] = {}
+    for query in (_ENDED, _ANY):
+        if rest := [id for id in fit if id not in found]:
+            found |= {row.id: TaskView(**row._asdict()) for row in await db.all(query, ids=rest)}
     later = dict.fromkeys(
         {*ids} - {*fit}, Blocked("too many large tasks are being read; try again")
     )

@@ -6,17 +6,16 @@ One that could not be recorded is still no silence: Redis keeps it for the sweep
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta
-from typing import Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 from redis import RedisError
 
 from app.core.errors import Unavailable
-from app.core.fields import Duration, Line, Model
 from app.core.metrics import SIGNALS
 from app.core.pass_kinds import Pass
 from app.db.database import as_json
 from app.db.schema import LIVE_VM
+from app.db.together import Together
 from app.hub import Hub
 from app.vms import debounce, state
 from app.vms.debounce import Signal
@@ -25,8 +24,6 @@ from app.vms.state import gone_vm, unknown_vm
 SILENCE = timedelta(hours=1)
 """After this long with no report from any of its VMs, a provider is silent."""
 
-_MISSED_REPORTS = 3
-_SIGNS_OF_WORK = ("terminal ", "process:", "file touched:")
 _UNRECORDED = "ebbtide:unrecorded:{}"
 _UNRECORDED_AT_ONCE = 10_000
 
@@ -54,7 +51,6 @@ SELECT id, :activity, 'a signal that could not be recorded', false FROM ebbtide.
 WHERE id = ANY(:ids) AND {LIVE_VM}
 """
 
-_BOOTING = "SELECT boot_until > ebbtide.now() FROM ebbtide.vms WHERE id = :id"
 _UNLOCKED = "SELECT id FROM ebbtide.vms WHERE id = ANY(:ids) FOR NO KEY UPDATE SKIP LOCKED"
 _CLAIMED = f"SELECT id FROM ebbtide.vms WHERE id = ANY(:ids) AND NOT {LIVE_VM}"
 
@@ -63,19 +59,12 @@ class Refused(BaseModel):
     gone: list[str] = []
     unknown: list[str] = []
 
+    def errors(self) -> dict[str, Exception]:
+        return {id: unknown_vm(id) for id in self.unknown} | {id: gone_vm(id) for id in self.gone}
+
     def raise_for_one(self) -> None:
-        if self.unknown:
-            raise unknown_vm(self.unknown[0])
-        if self.gone:
-            raise gone_vm(self.gone[0])
-
-
-class AgentReport(Model):
-    status: Literal["active", "awake", "idle"]
-    """`awake` is an open session with no work in it."""
-    evidence: list[Line] = Field([], max_length=16)
-    interval: Duration = timedelta(seconds=30)
-    """When to expect the next report."""
+        for error in self.errors().values():
+            raise error
 
 
 async def record(
@@ -135,32 +124,20 @@ async def record(
     return refused
 
 
-async def record_agent_report(hub: Hub, id: str, report: AgentReport) -> Refused:
-    """From its first report on, a VM's agent must keep reporting for the VM to count as idle."""
-    if await _shows_only_a_boot(hub, id, report):
-        report = report.model_copy(update={"status": "awake"})
-    # The signal comes first, so that a crash in between cannot leave a busy VM looking idle.
-    if report.status != "idle":
-        signal = Signal.ACTIVITY if report.status == "active" else Signal.KEEP_AWAKE
-        await record(hub, signal, [id], ", ".join(report.evidence)[:200] or "its agent")
-    patience = report.interval * _MISSED_REPORTS
-    vm = await state.note_agent_report(hub.db, id, report.status, patience)
-    if vm is None:
-        exists = await hub.db.first("SELECT FROM ebbtide.vms WHERE id = :id", id=id) is not None
-        return Refused(gone=[id]) if exists else Refused(unknown=[id])
-    if vm.review:
-        hub.wakeups.wake(Pass.SWEEP)
-    await heard_from(hub, {vm.provider})
-    return Refused()
+async def record_one(
+    hub: Hub, signal: Signal, id: str, source: str, at: datetime | None = None
+) -> None:
+    """Raises if the VM is unknown or gone. Like signals that come together share a commit."""
+    await _record_alike((hub, signal, source, at), id)
 
 
-async def _shows_only_a_boot(hub: Hub, id: str, report: AgentReport) -> bool:
-    """Were that activity, a VM that is started every morning would never be recycled."""
-    if report.status != "active" or any(s.startswith(_SIGNS_OF_WORK) for s in report.evidence):
-        return False
-    with suppress(Unavailable):  # Then it is activity, which is kept for the sweep.
-        return bool(await hub.db.value(_BOOTING, id=id))
-    return False
+@Together
+async def _record_alike(
+    alike: tuple[Hub, Signal, str, datetime | None], ids: Sequence[str]
+) -> list[Exception | None]:
+    hub, signal, source, at = alike
+    errors = (await record(hub, signal, [*dict.fromkeys(ids)], source, at=at)).errors()
+    return [errors.get(id) for id in ids]
 
 
 async def defer_unrecorded(hub: Hub) -> None:

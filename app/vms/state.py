@@ -233,15 +233,23 @@ async def remove(tx: Transaction, ids: Sequence[str]) -> None:
 
 # Nobody knows what the VM did while its agent was down, so its timers start again, unless
 # the agent was only slow to boot.
-_AGENT_REPORTED = f"""
-UPDATE ebbtide.vms SET agent_status = :status, agent_due_at = {_NOW} + :patience,
-    watched_since = coalesce(watched_since, {_NOW}),
-    active_until = greatest(active_until, CASE WHEN decision = 'unavailable'
-        AND agent_due_at <= {_NOW} AND NOT {UNACCOUNTED}
-        AND (boot_until > {_NOW}) IS NOT TRUE THEN {_NOW} END),
-    review_at = CASE WHEN agent_status IS DISTINCT FROM :status OR decision = 'unavailable'
-                     THEN {_NOW} ELSE review_at END
-WHERE id = :id AND {LIVE_VM} RETURNING provider, review_at <= {_NOW} AS review
+_AGENTS_REPORTED = f"""
+WITH locked AS (
+    SELECT id FROM ebbtide.vms WHERE id = ANY(:ids) FOR NO KEY UPDATE SKIP LOCKED
+), noted AS (
+    UPDATE ebbtide.vms SET agent_status = r.status, agent_due_at = {_NOW} + r.patience,
+        watched_since = coalesce(watched_since, {_NOW}),
+        active_until = greatest(active_until, CASE WHEN decision = 'unavailable'
+            AND agent_due_at <= {_NOW} AND NOT {UNACCOUNTED}
+            AND (boot_until > {_NOW}) IS NOT TRUE THEN {_NOW} END),
+        review_at = CASE WHEN agent_status IS DISTINCT FROM r.status OR decision = 'unavailable'
+                         THEN {_NOW} ELSE review_at END
+    FROM json_to_recordset(:reports) AS r(vm text, status text, patience interval)
+    WHERE id = r.vm AND id = ANY(ARRAY(SELECT id FROM locked)) AND {LIVE_VM}
+    RETURNING id, provider, review_at <= {_NOW} AS review
+)
+SELECT id, noted.provider, review, id NOT IN (SELECT id FROM locked) AND {LIVE_VM} AS blocked
+FROM ebbtide.vms LEFT JOIN noted USING (id) WHERE id = ANY(:ids)
 """
 
 # Where several wait for one VM, the latest stands for them all.
@@ -254,9 +262,19 @@ SELECT bool_or(waking) FROM (
 """
 
 
-async def note_agent_report(db: Queries, id: str, status: str, patience: timedelta) -> Row | None:
-    """Takes the lock itself, to cost one statement. The caller wakes the sweep on `review`."""
-    return await db.first(_AGENT_REPORTED, id=id, status=status, patience=patience)
+@dataclass(slots=True)
+class AgentStatus:
+    vm: str
+    status: str
+    patience: timedelta
+
+
+async def note_agent_reports(db: Queries, reports: Sequence[AgentStatus]) -> Sequence[Row]:
+    """A row for each VM that exists: with its `provider` if it was noted, or `blocked` by a lock.
+
+    It takes the locks itself, to cost one statement. The caller wakes the sweep on `review`.
+    """
+    return await db.all(_AGENTS_REPORTED, ids=[r.vm for r in reports], reports=as_json(reports))
 
 
 async def remove_agent(tx: Transaction, id: str) -> None:

@@ -1,6 +1,7 @@
 """The short way to the busiest routes gives the answers that the long way does."""
 
 import asyncio
+import re
 
 import pytest
 
@@ -56,3 +57,62 @@ async def test_a_body_that_comes_slowly_is_still_taken_whole(fleet, api):
     writer.write(body[9:])
     assert await reader.readline() == b"HTTP/1.1 201 Created\r\n"
     writer.close()
+
+
+def request(path, body=b"", *lines, version="1.1"):
+    head = [f"POST {path} HTTP/{version}", f"authorization: Bearer {ADMIN_TOKEN}", *lines]
+    return "\r\n".join([*head, f"content-length: {len(body)}", "", ""]).encode() + body
+
+
+async def statuses(api, *writes, pause=0.0):
+    """Of every answer that comes before the server hangs up."""
+    reader, writer = await asyncio.open_connection("127.0.0.1", api.url.rpartition(":")[2])
+    for data in writes:
+        writer.write(data)
+        await asyncio.sleep(pause)
+    answers = await asyncio.wait_for(reader.read(), 8)
+    writer.close()
+    return [int(status) for status in re.findall(rb"HTTP/1.1 (\d{3}) ", answers)]
+
+
+SHORT = request("/v1/tasks", b'{"prompt": "p", "target": "pool"}')
+DECLINED = request("/v1/tasks?unknown=1", b"{}")
+LONG = request("/v1/resume")
+LAST = request("/v1/vms/none/keep-awake", b"", "Connection: close")
+
+
+@pytest.mark.parametrize("pause", [0, 0.002, 0.15])
+@pytest.mark.parametrize("piece", [None, 90, 10_000])
+async def test_one_connection_may_go_both_ways_however_its_bytes_are_cut(fleet, api, piece, pause):
+    writes = [SHORT, DECLINED, SHORT, LONG, SHORT, LAST]
+    if piece:
+        whole = b"".join(writes)
+        writes = [whole[at : at + piece] for at in range(0, len(whole), piece)]
+
+    assert await statuses(api, *writes, pause=pause) == [201, 422, 201, 204, 201, 404]
+    assert len((await api.get("/v1/tasks")).ok()["tasks"]) == 3
+
+
+@pytest.mark.parametrize(
+    ("sent", "status"),
+    [
+        (request("/v1/vms/a%40b/keep-awake", version="1.0"), 204),
+        (request("/v1/vms/a%40b%2Fx/keep-awake", version="1.0"), 422),
+        (request("/v1/vms/a@b/keep-awake", b"", "content-length: 0"), 400),
+        (request("/v1/vms/a@b/keep-awake", b"", "transfer-encoding: chunked"), 400),
+    ],
+)
+async def test_a_request_is_read_as_strictly_as_the_long_way_reads_it(fleet, api, sent, status):
+    await fleet.add_vm("a@b")
+
+    assert await statuses(api, sent) == [status]
+
+
+async def test_a_fault_of_its_own_is_a_problem_document(fleet, api, hub):
+    await hub.db.run("ALTER FUNCTION ebbtide.submit_tasks RENAME TO gone")
+    try:
+        reply = await api.post("/v1/tasks", {"prompt": "p", "target": "pool"})
+    finally:
+        await hub.db.run("ALTER FUNCTION ebbtide.gone RENAME TO submit_tasks")
+
+    assert (reply.status, reply.headers["content-type"]) == (500, "application/problem+json")

@@ -8,7 +8,7 @@ import pytest
 
 from app.core.pass_kinds import Pass
 from app.hub import open_hub
-from app.tasks import output
+from app.tasks import output, views
 from tests.support.api import ADMIN_TOKEN
 from tests.support.fleet import eventually
 
@@ -118,7 +118,7 @@ async def test_waiters_on_another_api_hold_no_connection_and_hear_at_once(fleet,
         lines = [
             asyncio.create_task(output.read(other, task, "stdout", 0, 300)) for _ in range(300)
         ]
-        end = asyncio.create_task(output.wait_for_end(other, task, 300))
+        end = asyncio.create_task(views.wait_for_end(other, task, 300))
         await eventually(lambda: other.redis.pubsub_channels("ebbtide:news"))
         async with asyncio.timeout(30):
             assert await other.db.value("SELECT 1") == 1

@@ -1,14 +1,17 @@
 """One bad or blocked request costs those that share its commit nothing."""
 
 import asyncio
+from types import NoneType
 
 import orjson
 import psycopg
 import pytest
 
-from app.core.errors import Invalid
+from app.core.errors import Gone, Invalid, NotFound
 from app.tasks import submit
 from app.tasks.delivery.request import callback_token
+from app.vms import agent_reports
+from app.vms.agent_reports import AgentReport
 
 
 @pytest.fixture
@@ -83,3 +86,25 @@ async def test_a_task_starts_once(fleet, inbox):
     await fleet.settle()
     (started,) = inbox.events("task.started")
     assert started.items() >= {"task": id, "state": "running", "metadata": {"run": 7}}.items()
+
+
+async def test_signals_and_agents_reports_share_commits_but_not_their_refusals(fleet, hub, caller):
+    for vm in ("a", "b", "locked", "gone"):
+        await fleet.add_vm(vm)
+    await fleet.post("vms/gone/recycle")
+    await caller.execute("SELECT FROM ebbtide.vms WHERE id = 'locked' FOR NO KEY UPDATE")
+
+    def reporting(vm, status="active"):
+        return asyncio.create_task(agent_reports.record(hub, vm, AgentReport(status=status)))
+
+    blocked = reporting("locked", "idle")
+    got = await asyncio.gather(
+        *map(reporting, ("a", "nobody", "b", "gone")), return_exceptions=True
+    )
+
+    assert [type(each) for each in got] == [NoneType, NotFound, NoneType, Gone]
+    noted = "SELECT CAST(xmin AS text) FROM ebbtide.vms WHERE agent_status = 'active'"
+    first, second = await hub.db.column(noted)
+    assert first == second and not blocked.done()
+    await caller.commit()
+    await blocked

@@ -1,7 +1,7 @@
 """What an executor reports of a task, with that task's token. 410 means: stop the run."""
 
 import asyncio
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, cast
 
 from fastapi import Request
 from pydantic import BaseModel, Field, model_validator
@@ -18,6 +18,7 @@ from app.tasks import callbacks
 from app.tasks.callbacks import Report
 from app.tasks.output import Chunk
 from app.tasks.transitions import MAX_RESULT_BYTES, Ending
+from app.tasks.views import TaskState
 
 MAX_REPORTS = 1000
 
@@ -88,7 +89,7 @@ def _failure(task: str, reason: str | None) -> Ending:
 
 async def _answer(hub: Hub, request: Request, report: Report) -> Accepted:
     state = await callbacks.report(hub, report, len(await request.body()))
-    return Accepted(id=report.task, state=state)
+    return Accepted(report.task, cast(TaskState, state))
 
 
 @router.post("/tasks/{task}/heartbeat", dependencies=_EXECUTOR)

@@ -11,9 +11,10 @@ from app.api.intake import json_router
 from app.core.fields import Line, Model, Moment, Name, Text, Url
 from app.hub import Hub
 from app.lifecycle.recycle import by_name
-from app.vms import signals
+from app.vms import agent_reports, signals
+from app.vms.agent_reports import AgentReport
 from app.vms.debounce import Signal
-from app.vms.signals import AgentReport, Refused
+from app.vms.signals import Refused
 
 MAX_SIGNALS = 10_000
 
@@ -54,13 +55,13 @@ class TaskflowActivity(BaseModel):
 async def activity(hub: TheHub, _: _Reporter, vm: Name, body: Activity | None = None) -> None:
     """Postpones sleep, warning and recycle."""
     body = body or Activity()
-    (await signals.record(hub, Signal.ACTIVITY, [vm], body.source, at=body.at)).raise_for_one()
+    await signals.record_one(hub, Signal.ACTIVITY, vm, body.source, body.at)
 
 
 @router.post("/vms/{vm}/keep-awake", status_code=204)
 async def keep_awake(hub: TheHub, _: _Reporter, vm: Name) -> None:
     """Postpones sleep, and nothing else."""
-    (await signals.record(hub, Signal.KEEP_AWAKE, [vm], "keep-awake")).raise_for_one()
+    await signals.record_one(hub, Signal.KEEP_AWAKE, vm, "keep-awake")
 
 
 @router.post("/vms/{vm}/connect", status_code=204)
@@ -75,7 +76,7 @@ async def connect(hub: TheHub, caller: _Reporter, vm: Name, body: Connection | N
 @router.post("/vms/{vm}/report", status_code=204)
 async def agent_report(hub: TheHub, _: _Reporter, vm: Name, report: AgentReport) -> None:
     """After its first report, a running VM that misses three is `unavailable` and left alone."""
-    (await signals.record_agent_report(hub, vm, report)).raise_for_one()
+    await agent_reports.record(hub, vm, report)
 
 
 @router.post("/signals", dependencies=[allow(Scope.SIGNAL)])
@@ -107,6 +108,5 @@ async def _record_taskflow(hub: Hub, report: TaskflowActivity) -> dict[str, int 
     far_future = 2**34  # Counts as now, as any future time does.
     seconds = min(report.last_active_at or 0, far_future)
     at = datetime.fromtimestamp(seconds, UTC) if seconds > 0 else None
-    refused = await signals.record(hub, Signal.ACTIVITY, [report.vm_id], "taskflow", at=at)
-    refused.raise_for_one()
+    await signals.record_one(hub, Signal.ACTIVITY, report.vm_id, "taskflow", at)
     return {"code": 0, "message": "success"}

@@ -1,7 +1,8 @@
 """Submitting tasks, finding them, and what callers do to them."""
 
 import asyncio
-from typing import Annotated, Any, Literal
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, cast
 
 import orjson
 from fastapi import Query, Request, Response
@@ -16,7 +17,7 @@ from app.core.errors import Invalid
 from app.core.fields import NO_WAIT, Line, Model, TaskId, Wait
 from app.core.large_json import SplitList
 from app.core.text import parse_json
-from app.tasks import operations, output, submit, views
+from app.tasks import operations, submit, views
 from app.tasks.transitions import TerminalState
 from app.tasks.views import TaskFilter, TaskPage, TaskState, TaskView
 
@@ -55,13 +56,15 @@ class NewTask(Model):
     """Variables for the run. They are stored encrypted, never shown, and erased when it ends."""
 
 
-class Accepted(BaseModel):
+@dataclass(slots=True)
+class Accepted:
     id: str
     state: TaskState
 
 
-class TaskAnswer(Answer, Accepted):
-    pass
+class TaskAnswer(Answer):
+    id: str
+    state: TaskState
 
 
 class AcceptedBatch(BaseModel):
@@ -98,7 +101,7 @@ async def submit_task(
     recycle_hooks.check_submit(caller, [given := parse_json(body := await request.body())])
     task = await submit.one(hub, given, body, caller.actor)
     response.status_code = 201 if task.created else 200
-    return Accepted(id=task.id, state=task.state)
+    return Accepted(task.id, cast(TaskState, task.state))
 
 
 @router.post(
@@ -144,7 +147,7 @@ async def list_tasks(hub: TheHub, wanted: Annotated[TaskFilter, Query()]) -> Tas
 async def get_task(hub: TheHub, task: TaskId, wait: Wait = NO_WAIT) -> TaskView:
     """With `wait`, it answers when the task ends or that time is up."""
     if wait:
-        await output.wait_for_end(hub, task, wait.total_seconds())
+        await views.wait_for_end(hub, task, wait.total_seconds())
     return await views.get_task(hub.db, task)
 
 

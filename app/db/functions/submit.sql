@@ -165,13 +165,10 @@ BEGIN
     RETURN NEW;
 END $$;
 
--- Refuses the `n`th of `size` tasks.
-CREATE OR REPLACE FUNCTION ebbtide.refuse_task(
-    status int, why text, n bigint, size int, facts jsonb DEFAULT '{}'
-) RETURNS void LANGUAGE sql AS $$
-    SELECT ebbtide.refuse(status, CASE WHEN size > 1 THEN format('tasks.%s.', n - 1) ELSE '' END || why,
-        facts || jsonb_build_object('item', n - 1))
-$$;
+-- Refuses the `n`th task of a batch.
+CREATE OR REPLACE FUNCTION ebbtide.refuse_task(status int, why text, n bigint, facts jsonb DEFAULT '{}')
+RETURNS void LANGUAGE sql
+AS $$ SELECT ebbtide.refuse(status, why, facts || jsonb_build_object('item', n - 1)) $$;
 
 -- submit_tasks has checked already, and says so for the length of its INSERT.
 CREATE OR REPLACE TRIGGER tasks_limits BEFORE INSERT ON ebbtide.tasks FOR EACH ROW
@@ -189,9 +186,9 @@ RETURNS int LANGUAGE sql IMMUTABLE AS $$
 $$;
 
 -- Accepts all of a JSON array of tasks, or none. Returns them in the order given.
--- For each, `envelopes` may say who it is `by`, and hold its encrypted `secrets` and `secret_names`.
+-- For each, `extras` may say who it is `by`, and hold its encrypted `secrets` and `secret_names`.
 CREATE OR REPLACE FUNCTION ebbtide.submit_tasks(
-    batch jsonb, envelopes jsonb DEFAULT '[]', wait boolean DEFAULT true
+    batch jsonb, extras jsonb DEFAULT '[]', wait boolean DEFAULT true
 ) RETURNS TABLE (id uuid, state text, created boolean)
 LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET jit = off AS $$
 #variable_conflict use_column
@@ -214,7 +211,7 @@ BEGIN
         FROM jsonb_array_elements(batch) WITH ORDINALITY AS given(task, n)
         WHERE ebbtide.task_fault(task) IS NOT NULL LIMIT 1
     LOOP
-        PERFORM ebbtide.refuse_task(422, fault.why, fault.n, size);
+        PERFORM ebbtide.refuse_task(422, fault.why, fault.n);
     END LOOP;
 
     IF with_vms THEN
@@ -238,7 +235,7 @@ BEGIN
     PERFORM set_config('ebbtide.checked', 'on', true);
     WITH given AS (
         -- In the order of their keys, so that two batches that share some cannot deadlock.
-        SELECT ids[n + 1] AS id, batch->n AS task, envelopes->n AS envelope FROM unnest(ARRAY(
+        SELECT ids[n + 1] AS id, batch->n AS task, extras->n AS extra FROM unnest(ARRAY(
             SELECT i FROM generate_series(0, size - 1) i ORDER BY batch->i->>'idempotency_key', i
         )) n
     ), stored AS (
@@ -252,9 +249,9 @@ BEGIN
             coalesce(ebbtide.duration(t.timeout), '24:00:00'), coalesce(t.recycle_vm_on, '{}'),
             ebbtide.now() + least(ebbtide.duration(t.ttl), '2 min'),
             coalesce(t.order_key, ebbtide.default_order_key(t.target, t.vm)),
-            coalesce(t.tenant, ebbtide.default_tenant(t.vm, envelope->>'by')),
-            coalesce(t.priority, 0), ebbtide.start_time(t.not_before), envelope->>'secrets',
-            CASE WHEN envelope ? 'secrets' THEN ARRAY(SELECT jsonb_array_elements_text(envelope->'secret_names')) END
+            coalesce(t.tenant, ebbtide.default_tenant(t.vm, extra->>'by')),
+            coalesce(t.priority, 0), ebbtide.start_time(t.not_before), extra->>'secrets',
+            CASE WHEN extra ? 'secrets' THEN ARRAY(SELECT jsonb_array_elements_text(extra->'secret_names')) END
         FROM given, jsonb_to_record(task) AS t(prompt text, target text, vm text, agent text,
             model_params jsonb, metadata jsonb, idempotency_key text, ttl text, timeout text,
             recycle_vm_on text[], order_key text, tenant text, priority numeric, not_before jsonb)
@@ -306,7 +303,7 @@ BEGIN
             LEFT JOIN LATERAL (SELECT * FROM ebbtide.vms WHERE vms.id = t.vm LIMIT 1) v ON true
         ) checked WHERE why IS NOT NULL ORDER BY n LIMIT 1
     LOOP
-        PERFORM ebbtide.refuse_task(fault.status, fault.why, fault.n, size, fault.facts);
+        PERFORM ebbtide.refuse_task(fault.status, fault.why, fault.n, fault.facts);
     END LOOP;
 
     IF used <> '{}' THEN
@@ -328,7 +325,7 @@ BEGIN
         IF fault.id IS NOT NULL AND fault.differs THEN
             PERFORM ebbtide.refuse_task(409, format(
                 'idempotency_key: already used by task %s, with another body; use a new key', fault.id
-            ), fault.n, size);
+            ), fault.n);
         ELSIF fault.id IS NULL AND fault.made <> ALL(fresh) THEN
             PERFORM ebbtide.refuse(409, 'idempotency_key: its task was just deleted; try again');
         END IF;
