@@ -139,9 +139,9 @@ class _Rounds(Generic[Item, Outcome]):
         for item, weight in zip(items, weights, strict=True):
             self.calls.add(item, weight, lease_ends)
         self._stays_until = time.monotonic() + min(work.lingers, self._slot.horizon)
-        if sum(weights) >= work.lane_width // 4:
+        if self._load.total >= (much := work.lane_width // 4):
             self._slot.ask_for_another_pass()
-        else:
+        if sum(weights) < much:
             await asyncio.sleep(min((len(items) - 1) * work.gathers, _LONGEST_GATHER))
         return True
 
@@ -151,17 +151,18 @@ class _Rounds(Generic[Item, Outcome]):
         if self.calls.unfinished > len(self.calls.done):
             await asyncio.sleep(_SETTLE_TOGETHER)  # More are about to finish.
         batch, self.calls.done = self.calls.done, []
-        renewing = asyncio.create_task(self._keep_leased(batch))
+        renewing = asyncio.create_task(self._cover_for_slow_settle(batch))
         try:
             await self._note_uptake(batch)
             self.counts.update(await failures.in_halves(self._work.settle, batch))
         finally:
             renewing.cancel()
 
-    async def _keep_leased(self, batch: Sequence[tuple[Item, Outcome]]) -> None:
-        """Or what waits its turn to be settled would be sent again."""
+    async def _cover_for_slow_settle(self, batch: Sequence[tuple[Item, Outcome]]) -> None:
+        """Or new work would wait for it, and what is done would be sent again."""
         while True:
             await asyncio.sleep(self._work.lease.total_seconds() / 10)
+            self._slot.ask_for_another_pass()
             with suppress(Unavailable):
                 await self._work.renew([item for item, _ in (*batch, *self.calls.done)])
 

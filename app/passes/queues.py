@@ -67,6 +67,10 @@ class Load:
         if not self._lanes[lane]:
             del self._lanes[lane]
 
+    @property
+    def total(self) -> int:
+        return self._lanes.total()
+
     def is_idle(self, lane: str) -> bool:
         return lane not in self._lanes
 
@@ -77,7 +81,7 @@ class Load:
         place, up to twice the width. So calls that hang cannot shut the others out.
         """
         lanes = sorted(due, key=lambda lane: (self._lanes[lane], random.random()))
-        free = self._width - self._lanes.total()
+        free = self._width - self.total
         each = max(0, free) // max(2, len(lanes))
         room = {}
         for lane in lanes[: max(0, free + self._width)]:

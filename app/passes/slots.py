@@ -75,12 +75,12 @@ class _SharedSlot(Slot):
         self._limit = hub.settings.delivery_passes if kind is Pass.DELIVER else 1
         self._name = uuid.uuid4().hex
         self._ends_at = time.monotonic() + _LONGEST_PASS_SECONDS
-        self._may_ask = True
+        self._may_ask_at = 0.0
         self._last_wakeup: Any = None
         self._renewer: asyncio.Task[None] | None = None
 
-    async def take(self) -> bool:
-        self._last_wakeup = await self._take_or_renew()
+    async def take(self, *, alone: bool) -> bool:
+        self._last_wakeup = await self._take_or_renew(1 if alone else self._limit)
         if self._last_wakeup:
             self._renewer = asyncio.create_task(self._renew())
         return self._renewer is not None
@@ -96,8 +96,8 @@ class _SharedSlot(Slot):
         return self._renewer is None
 
     def ask_for_another_pass(self) -> None:
-        if self._may_ask and self._limit > 1:
-            self._may_ask = False
+        if self._limit > 1 and (now := time.monotonic()) >= self._may_ask_at:
+            self._may_ask_at = now + 1
             self._hub.wakeups.start_another(self._kind)
 
     async def give_up(self) -> None:
@@ -119,8 +119,8 @@ class _SharedSlot(Slot):
             if unheard or self.woken.is_set():
                 self._hub.wakeups.wake(self._kind)
 
-    async def _take_or_renew(self) -> Any:
-        args = self._name, self._limit, _SLOT_MS, self._kind.value
+    async def _take_or_renew(self, limit: int) -> Any:
+        args = self._name, limit, _SLOT_MS, self._kind.value
         return await self._hub.redis.eval(_TAKE, 4, *self._keys, LAST_SEEN, *args)
 
     async def _next_wakeup(self) -> Any:
@@ -138,7 +138,8 @@ class _SharedSlot(Slot):
                 if heard and time.monotonic() < renew_at:
                     wakeup = heard
                 else:
-                    wakeup, renew_at = await self._take_or_renew(), time.monotonic() + 0.5
+                    wakeup = await self._take_or_renew(self._limit)
+                    renew_at = time.monotonic() + 0.5
             except RedisError:
                 await asyncio.sleep(0.5)
                 continue
@@ -152,12 +153,20 @@ class _SharedSlot(Slot):
 
 @asynccontextmanager
 async def take_slot(
-    hub: Hub, kind: Pass, stopping: Callable[[], bool], check: _Check | None = None
+    hub: Hub,
+    kind: Pass,
+    stopping: Callable[[], bool],
+    check: _Check | None = None,
+    *,
+    alone: bool = False,
 ) -> AsyncIterator[Slot | None]:
-    """A slot for one pass, or None if they are all taken. `check` runs before each round."""
+    """A slot for one pass, or None if they are all taken, or with `alone` if any is.
+
+    `check` runs before each round.
+    """
     slot = _SharedSlot(hub, kind, stopping, check)
     try:
-        yield slot if await slot.take() else None
+        yield slot if await slot.take(alone=alone) else None
     except Exception:
         await slot.give_up()
         raise

@@ -65,7 +65,8 @@ async def _run(hub: Hub, kind: Pass, stale_at: int | None, stopping: Callable[[]
     if stale_at is None or (await hub.redis.time())[0] < stale_at:
         # The database can be swapped under a running pass. A repeated delivery does no harm.
         check = None if kind is Pass.DELIVER else notice_restore
-        async with take_slot(hub, kind, stopping, check) as slot:
+        # A tick joins no pass that is running: two would each pay for rounds of half the size.
+        async with take_slot(hub, kind, stopping, check, alone=stale_at is not None) as slot:
             if slot and not await slot.should_leave():
                 return await runners.run(kind, hub, slot)
     return Counts(skipped=1)

@@ -24,6 +24,17 @@ async def test_a_slot_is_one_passs_until_it_leaves(hub):
         assert third
 
 
+async def test_a_second_delivery_pass_comes_when_asked_for_and_not_with_a_tick(hub):
+    async with slot_for(hub, Pass.DELIVER) as first:
+        async with take_slot(hub, Pass.DELIVER, lambda: False, alone=True) as ticked:
+            assert ticked is None
+        for _ in range(3):
+            first.ask_for_another_pass()
+            assert await messages(hub) == 1
+        async with slot_for(hub, Pass.DELIVER) as second:
+            assert second
+
+
 async def test_wakeups_with_nobody_seated_make_one_message(hub):
     for _ in range(50):
         hub.wakeups.wake(Pass.SWEEP)

@@ -39,7 +39,7 @@ async def pass_gate(
 
     Every request keeps it awake. A navigation or a write that is let through is activity.
     """
-    is_use = visitors.is_use(request.headers)
+    is_use = visitors.is_use(dict(reversed(request.headers.items())))
     try:
         if await gate.admit(hub, vm, port, wait.total_seconds(), is_use=is_use):
             return Response(status_code=204, headers=_NO_STORE)
