@@ -26,6 +26,7 @@ from app.passes.throttles import Busy
 _SHORTEST_WAIT, _NEXT_TURN = 0.002, 0.02
 _SETTLE_TOGETHER = 0.005
 _LONGEST_GATHER = 0.03
+_LINGER = 0.5  # After its last claim, as waking a pass is quicker than starting one.
 
 
 class Work(ABC, Generic[Item, Outcome]):
@@ -36,8 +37,6 @@ class Work(ABC, Generic[Item, Outcome]):
     lane_width: ClassVar[int] = 128
     singly_when_paced: ClassVar[bool] = False
     """For calls that are too precious to have several refused at once."""
-    lingers: ClassVar[float] = 0
-    """Seconds that a pass stays after its last claim, as waking it is quicker than starting one."""
     gathers: ClassVar[float] = 0
     """After a small claim, seconds for each item to let more gather, where a round is dear."""
     outwaits_locks: ClassVar[bool] = False
@@ -138,7 +137,7 @@ class _Rounds(Generic[Item, Outcome]):
         weights = [*map(work.weight, items)]
         for item, weight in zip(items, weights, strict=True):
             self.calls.add(item, weight, lease_ends)
-        self._stays_until = time.monotonic() + min(work.lingers, self._slot.horizon)
+        self._stays_until = time.monotonic() + min(_LINGER, self._slot.horizon)
         if self._load.total >= (much := work.lane_width // 4):
             self._slot.ask_for_another_pass()
         if sum(weights) < much:

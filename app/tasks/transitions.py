@@ -60,9 +60,12 @@ async def hear(tx: Transaction, signs: Sequence[SignOfLife]) -> list[str]:
     return await _move_on(tx, "hear(CAST(:batch AS jsonb))", signs)
 
 
-async def _move_on(tx: Transaction, call: str, batch: Sequence[object], **params: str) -> list[str]:
+async def _move_on(
+    tx: Transaction, call: str, batch: Sequence[Ending | SignOfLife], **params: str
+) -> list[str]:
     if not batch:
         return []
+    await lock(tx, [each.task for each in batch])
     query = f"SELECT to_json(live), wake FROM ebbtide.{call}"
     live, wake = await tx.one(query, batch=as_json(batch), **params)
     tx.wake(*map(Pass, wake or ()))

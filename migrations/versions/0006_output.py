@@ -7,7 +7,7 @@ down_revision = "0005"
 
 _FUNCTIONS = (
     *("take_reports", "without_tasks", "append_output", "output_end", "any_limited", "end_tasks"),
-    *("hear", "task_event", "may_print", "patience", "lock_tasks", "emit"),
+    *("hear", "task_event", "may_print", "patience", "emit"),
 )
 
 

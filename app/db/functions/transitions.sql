@@ -1,17 +1,8 @@
 -- How a live task moves on: by a sign of life, by output, or by its end.
 --
--- Each function takes a batch, and returns the passes to wake once it has committed. Rows are locked
--- first, then found by a lookup each and written by their place, so that no plan, however stale its
--- statistics, reads more than the batch.
-
-CREATE OR REPLACE FUNCTION ebbtide.lock_tasks(batch jsonb) RETURNS void LANGUAGE plpgsql
-SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off
-SET jit = off AS $$
-BEGIN
-    PERFORM FROM ebbtide.tasks
-    WHERE id = ANY(ARRAY(SELECT (item->>'task')::uuid FROM jsonb_array_elements(batch) item))
-    ORDER BY id FOR NO KEY UPDATE;
-END $$;
+-- Each function takes a batch, and returns the passes to wake once it has committed. The callers of
+-- `hear` and `end_tasks` have locked the rows. So each is found by a lookup and written by its place,
+-- and no plan, however stale its statistics, reads more than the batch.
 
 -- How long a run may go on unheard after the hub has ended its task. `usual` is heartbeat_timeout.
 CREATE OR REPLACE FUNCTION ebbtide.patience(of_target text, usual interval) RETURNS interval
@@ -53,7 +44,6 @@ SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
     events jsonb;
 BEGIN
-    PERFORM ebbtide.lock_tasks(signs);
     WITH heard AS (
         UPDATE ebbtide.tasks t SET heard_at = ebbtide.now(), rescues = 0,
             heartbeat_at = CASE WHEN h.heartbeat THEN ebbtide.now() ELSE heartbeat_at END,
@@ -85,7 +75,6 @@ SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
     events jsonb;
 BEGIN
-    PERFORM ebbtide.lock_tasks(endings);
     WITH given AS (
         SELECT e.*, t.place, o.attempts, o.may_have_arrived OR o.fence IS NOT NULL AS sent
         FROM jsonb_to_recordset(endings) AS e(task uuid, state text, reason text, detail text,

@@ -56,7 +56,6 @@ class Dispatcher(Work[Post, _Sent]):
     table = "outbox"
     width = 2048
     lane_width = 1024
-    lingers = 0.5
     gathers = 0.001
 
     def __init__(self, hub: Hub) -> None:
