@@ -22,6 +22,8 @@ from app.passes.queues import Load, Room, survey
 from app.passes.slots import Slot
 from app.passes.throttles import Busy
 
+_WORTH_A_ROUND = 64
+
 # In seconds.
 _SHORTEST_WAIT, _NEXT_TURN = 0.002, 0.02
 _SETTLE_TOGETHER = 0.005
@@ -147,8 +149,7 @@ class _Rounds(Generic[Item, Outcome]):
     async def settle(self) -> None:
         if not self.calls.done:
             return
-        if self.calls.unfinished > len(self.calls.done):
-            await asyncio.sleep(_SETTLE_TOGETHER)  # More are about to finish.
+        await self._let_more_finish()
         batch, self.calls.done = self.calls.done, []
         renewing = asyncio.create_task(self._cover_for_slow_settle(batch))
         try:
@@ -156,6 +157,15 @@ class _Rounds(Generic[Item, Outcome]):
             self.counts.update(await failures.in_halves(self._work.settle, batch))
         finally:
             renewing.cancel()
+
+    async def _let_more_finish(self) -> None:
+        """Longer if many are in flight and few are done, or each few would cost a round."""
+        calls = self.calls
+        for _ in range(1 + min(calls.unfinished // _WORTH_A_ROUND, 4)):
+            if calls.unfinished > len(calls.done):
+                await asyncio.sleep(_SETTLE_TOGETHER)
+            if len(calls.done) >= _WORTH_A_ROUND:
+                return
 
     async def _cover_for_slow_settle(self, batch: Sequence[tuple[Item, Outcome]]) -> None:
         """Or new work would wait for it, and what is done would be sent again."""

@@ -33,7 +33,7 @@ _SHORTEST_WAIT, _LONGEST_WAIT = 0.25, 3600
 # that. So such answers wait their turn unread, and their server gets new connections for a while.
 _LARGE_BYTES = 64 * 1024
 _DOWNLOADS_AT_ONCE = 16
-_IDLE_CONNECTIONS, _IDLE_SECONDS = 256, 4  # Under the 5 s at which many servers hang up.
+_IDLE_CONNECTIONS, _IDLE_SECONDS = 128, 4  # Under the 5 s at which many servers hang up.
 
 
 class HttpError(Exception):
