@@ -51,6 +51,7 @@ def singles(rig, rounds):
         hub.add_targets(["sink"], "/0/")
         hub.sql.execute("CREATE TABLE plain (id int PRIMARY KEY, at timestamptz)")
         hub.sql.execute(f"INSERT INTO plain SELECT generate_series(0, {REQUESTS})")
+        reporter = hub.api("POST", "/v1/tokens", {"name": "agents", "scopes": ["signal"]})["token"]
         tasks, offsets = running_tasks(platform, REQUESTS), itertools.count(0, 80)
 
         def call_back(tasks, call, body):
@@ -67,6 +68,11 @@ def singles(rig, rounds):
 
         def chunk():
             return orjson.dumps({"offset": next(offsets), "text": PROMPT[:80]})
+
+        def of_vms(call, body):
+            vms = itertools.islice(itertools.cycle(platform.vms), REQUESTS)
+            post = lambda vm: platform.clients("POST", f"/v1/vms/{vm}/{call}", body, reporter)  # noqa: E731
+            return _timed(platform, lambda: map(post, vms), REQUESTS)
 
         async def updates(width, n):
             url = hub.cluster.settings.database_url.replace("+psycopg", "")
@@ -85,6 +91,7 @@ def singles(rig, rounds):
             "Results": lambda: call_back(running_tasks(platform, REQUESTS), "complete", RESULT),
             "Heartbeats": lambda: call_back(tasks, "heartbeat", b""),
             "Output chunks": lambda: call_back(tasks, "output", chunk()),
+            "Agents' reports": partial(of_vms, "report", b'{"status": "awake"}'),
             "UPDATEs, 16 connections": partial(timed, partial(updates, 16), database, REQUESTS),
             "UPDATEs, one connection": partial(timed, partial(updates, 1), database, REQUESTS // 2),
         }

@@ -6,6 +6,7 @@ A cap is checked against the kernel's record of a process's peak, so no spike go
 import asyncio
 import json
 import re
+import time
 from collections import Counter
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -84,9 +85,11 @@ async def test_a_refusal_is_cheap_in_the_api_and_in_postgresql(site, record_prop
 
     for path, body in refused:
         with growing_less_than(REFUSAL_CAP, pids) as growth:
+            started = time.perf_counter()
             reply = await site.api.post(f"/v1/{path}", data=body)
+            seconds = time.perf_counter() - started
         assert reply.status in (413, 422), reply.text
-        record_property(f"Refused ({reply.detail[:60]})", f"{max(growth)} MiB")
+        record_property(f"Refused ({reply.detail[:60]})", f"{max(growth)} MiB, {seconds:.2f} s")
 
 
 async def test_400_stalled_uploads_with_a_wrong_token_are_refused_and_closed(site):

@@ -144,3 +144,21 @@ def test_no_ca_certificates_is_said_in_words(monkeypatch, tmp_path):
 
     with pytest.raises(Invalid, match="install the system's CA certificates"):
         Http(timedelta(seconds=5))
+
+
+@pytest.mark.parametrize(("size", "connections"), [(5000, 1), (100_000, 3)])
+async def test_a_connection_that_read_a_large_answer_is_not_used_again(size, connections):
+    used = set()
+
+    async def respond(writer, n):
+        used.add(writer)
+        writer.write(b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n%b" % (size, b"x" * size))
+
+    http = client()
+    async with server(respond) as (port, _):
+        for _ in range(3):
+            answer = await http.request("GET", f"http://127.0.0.1:{port}/", in_memory=4096)
+            assert (len(answer.body), answer.load().body) == (0, b"x" * size)
+            await asyncio.sleep(0.05)  # For its connection to come back to the pool.
+
+    assert len(used) == connections

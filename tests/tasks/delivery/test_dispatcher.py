@@ -10,6 +10,8 @@ from app.core.pass_kinds import Pass
 from app.local.ports import free_port
 from app.passes import breakers
 from app.passes.breakers import Report
+from app.passes.loop import drain
+from app.passes.slots import Slot
 from app.tasks.delivery.dispatcher import Dispatcher
 from tests.support.fleet import eventually
 from tests.support.receiver import Receiver
@@ -377,3 +379,20 @@ async def test_passes_with_opposite_news_of_two_targets_do_not_deadlock(hub):
         await asyncio.gather(record("a", "b"), record("b", "a"))
 
         assert await hub.db.value("SELECT count(*) FROM ebbtide.breakers") >= 1
+
+
+async def test_what_waits_for_a_slow_settle_keeps_its_lease(fleet, hub):
+    await fleet.submit()
+    lease_ends = "SELECT due_at FROM ebbtide.outbox"
+
+    class Slow(Dispatcher):
+        async def settle(self, done):
+            first = await hub.db.value(lease_ends)
+            while await hub.db.value(lease_ends) <= first:
+                await asyncio.sleep(0.02)
+            return await super().settle(done)
+
+    dispatcher = Slow(hub)
+    dispatcher.lease = timedelta(seconds=3)
+
+    assert await asyncio.wait_for(drain(dispatcher, Slot()), 20) == {"delivered": 1}
