@@ -71,12 +71,15 @@ class Upload:
     ) -> None:
         self.limit, self.memory, self.declared = FORM, memory, declared
         self._receive, self._held = receive, held
-        self._size, self._waited = 0, 0.0
+        self._size, self._waited, self._is_whole = 0, 0.0, False
 
     async def receive(self) -> Message:
         """Refuses with HTTPException: FastAPI would hide the cause of any other error."""
+        if self._is_whole:  # A stream waits here to hear that its reader has left.
+            return await self._receive()
         self.limit.check_size(self.declared)
         message = await self._next_in_time()
+        self._is_whole = not message.get("more_body")
         was_small = self._size <= SMALL_BYTES
         self._size += len(message.get("body", b""))
         self.limit.check_size(self._size)

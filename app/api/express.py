@@ -70,7 +70,7 @@ class Express(Protocol):
             self._next_call.cancel()
 
     def is_serving(self) -> bool:
-        return self._call is not None or super().is_serving()
+        return bool(self._call or self._awaiting_body) or super().is_serving()
 
     def data_received(self, data: bytes) -> None:
         if self._call:

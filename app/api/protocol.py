@@ -3,6 +3,7 @@
 import asyncio
 from time import monotonic
 
+import httptools
 from starlette.requests import ClientDisconnect
 from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -52,6 +53,7 @@ class Protocol(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self.timeout_keep_alive = bodies.LONGEST_STALL_SECONDS  # type: ignore[assignment]
         self.hung_up = self.loop.create_future()
         self.note_progress()
         self._check()
@@ -68,14 +70,18 @@ class Protocol(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         self._head_bytes = None
-        super().on_headers_complete()
+        if not self.parser.should_upgrade():
+            super().on_headers_complete()
 
     def on_message_complete(self) -> None:
-        super().on_message_complete()
-        self.is_receiving = False
+        if not self.parser.should_upgrade():
+            super().on_message_complete()
+            self.is_receiving = False
 
     def data_received(self, data: bytes) -> None:
-        super().data_received(data)
+        self._unset_keepalive_if_required()
+        while data:
+            data = self._parse(data)
         if self._head_bytes is not None and not self.transport.is_closing():
             self._head_bytes += len(data)
             if self._head_bytes > MAX_HEAD_BYTES:
@@ -87,6 +93,26 @@ class Protocol(HttpToolsProtocol):
         super().on_response_complete()
         if not self.transport.is_closing():
             self.note_progress()
+
+    def _parse(self, data: bytes) -> bytes:
+        """Returns what is to be parsed next.
+
+        The parser skips the body of a request that offers an upgrade, as some clients' do for
+        HTTP/2. We decline, so such a request is read again without its offer.
+        """
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserUpgrade as offer:
+            if (method := self.parser.get_method()) != b"CONNECT":
+                version = self.parser.get_http_version().encode()
+                lines = [b"%b: %b" % line for line in self.headers if line[0] != b"upgrade"]
+                head = [b"%b %b HTTP/%b" % (method, self.url, version), *lines, b"", b""]
+                self.parser = httptools.HttpRequestParser(self)
+                return b"\r\n".join(head) + data[offer.args[0] :]
+            self.send_400_response("This is not a proxy.")
+        except httptools.HttpParserError:
+            self.send_400_response("The request is not valid HTTP.")
+        return b""
 
     def _check(self) -> None:
         if monotonic() >= self._stalls_at:

@@ -116,3 +116,14 @@ async def test_a_fault_of_its_own_is_a_problem_document(fleet, api, hub):
         await hub.db.run("ALTER FUNCTION ebbtide.gone RENAME TO submit_tasks")
 
     assert (reply.status, reply.headers["content-type"]) == (500, "application/problem+json")
+
+
+@pytest.mark.parametrize("pause", [0, 0.02])
+async def test_an_offer_of_http_2_is_declined_and_the_body_kept(fleet, api, pause):
+    task = await fleet.submit()
+    offer = "Connection: Upgrade, HTTP2-Settings", "Upgrade: h2c", "HTTP2-Settings: AAMAAABk"
+    sent = request(f"/v1/tasks/{task}/complete", b'{"result": "R"}', *offer)
+
+    assert await statuses(api, sent[:-15], sent[-15:], LAST, pause=pause) == [200, 404]
+    assert (await fleet.task(task)).result == "R"
+    assert await statuses(api, b"CONNECT localhost:1 HTTP/1.1\r\n\r\n") == [400]

@@ -171,6 +171,16 @@ async def test_a_stream_has_both_outputs_and_the_state_and_resumes(fleet, api, t
     assert [(name, id) for name, id, _ in rest] == [(n, "11:7") for n in ("stderr", "state", "end")]
 
 
+async def test_a_stream_outlasts_the_time_that_a_body_may_stall(fleet, api, task, monkeypatch):
+    monkeypatch.setattr("app.api.bodies.LONGEST_STALL_SECONDS", 0.3)
+    await anext(events := events_of(api, task))
+    await asyncio.sleep(0.8)
+
+    (await send(fleet, task, 0, "late")).ok()
+    assert await anext(events) == ("stdout", "4:0", {"text": "late"})
+    await events.aclose()
+
+
 async def test_a_stream_stops_when_its_token_is_revoked(fleet, api, task):
     token = (await fleet.post("tokens", name="viewer", scopes=["read"]))["token"]
     await anext(events := events_of(api, task, token))

@@ -3,8 +3,8 @@
 import asyncio
 import resource
 import tempfile
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import AsyncIterator, Mapping
+from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from email.utils import parsedate_to_datetime
@@ -32,7 +32,7 @@ _SHORTEST_WAIT, _LONGEST_WAIT = 0.25, 3600
 # The client's buffer grows to half a megabyte as it reads a large answer, and its connection keeps
 # that. So such answers wait their turn unread, and their server gets new connections for a while.
 _LARGE_BYTES = 64 * 1024
-_DOWNLOADS_AT_ONCE = 16
+_DOWNLOADS_AT_ONCE, _TURN_SECONDS = 16, 0.25
 _IDLE_CONNECTIONS, _IDLE_SECONDS = 128, 4  # Under the 5 s at which many servers hang up.
 
 
@@ -102,8 +102,17 @@ class _Address:
         self.large_until = 0.0
 
     @cached_property
-    def downloads(self) -> asyncio.Semaphore:
+    def _downloads(self) -> asyncio.Semaphore:
         return asyncio.Semaphore(_DOWNLOADS_AT_ONCE)
+
+    @asynccontextmanager
+    async def turn_to_download(self) -> AsyncIterator[None]:
+        """One that is slow to come goes on without its turn, so that it holds up no other."""
+        await self._downloads.acquire()
+        with ExitStack() as turn:
+            turn.callback(self._downloads.release)
+            turn.callback(asyncio.get_running_loop().call_later(_TURN_SECONDS, turn.close).cancel)
+            yield
 
     def note_size(self, size: int) -> None:
         if size > _LARGE_BYTES:
@@ -191,7 +200,7 @@ async def _read_body(
         answer.size = len(answer.body)
     if known_to_spill or (answer.ok and in_memory < answer.size <= limit):
         answer.rest = tempfile.TemporaryFile()  # noqa: SIM115
-        async with address.downloads:
+        async with address.turn_to_download():
             while answer.size <= limit and (chunk := await reader.read_chunk()):
                 answer.size += answer.rest.write(chunk)
         address.note_size(answer.size)

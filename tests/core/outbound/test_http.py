@@ -9,6 +9,7 @@ import pytest
 from app.core.errors import Invalid
 from app.core.outbound.http import MAX_ANSWER_BYTES, Http, HttpError
 from app.local.ports import free_port
+from tests.support.fleet import eventually
 
 
 @asynccontextmanager
@@ -162,3 +163,18 @@ async def test_a_connection_that_read_a_large_answer_is_not_used_again(size, con
             await asyncio.sleep(0.05)  # For its connection to come back to the pool.
 
     assert len(used) == connections
+
+
+async def test_answers_that_stall_halfway_hold_up_no_other():
+    async def respond(writer, n):
+        sent = 5000 if n > 40 else 10
+        writer.write(b"HTTP/1.1 200 OK\r\ncontent-length: 5000\r\n\r\n" + b"x" * sent)
+
+    http = client(60)
+    async with server(respond) as (port, requests):
+        ask = lambda: http.request("GET", f"http://127.0.0.1:{port}/", in_memory=4096)  # noqa: E731
+        stalled = [asyncio.create_task(ask()) for _ in range(40)]
+        await eventually(lambda: len(requests) == 40)
+
+        assert (await ask()).size == 5000
+        assert all([task.cancel() for task in stalled])  # noqa: C419 - every one
