@@ -48,6 +48,8 @@ def run_pass(
             raise
         log.warning("pass_interrupted", kind=kind, error=str(error))
         return {"interrupted": 1}
+    finally:
+        gc.collect()  # Its cancelled calls leave cycles that are too few to trigger this, but large.
     for outcome, n in counts.items():
         PASS_ITEMS.labels(kind, outcome).inc(n)
     if counts.keys() - {"skipped"}:
