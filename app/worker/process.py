@@ -5,6 +5,7 @@ import gc
 import importlib
 import os
 import threading
+import time
 from collections.abc import Callable
 from functools import cache
 
@@ -23,6 +24,8 @@ from app.worker import runners
 
 log = structlog.get_logger()
 
+_EMPTY_PASS_SECONDS = 0.02
+
 
 def before_fork() -> None:
     importlib.import_module("app.providers.http")  # Else each child would load its own copy.
@@ -40,6 +43,7 @@ def run_pass(
     settings: Settings, kind: Pass, stale_at: int | None, stopping: Callable[[], bool]
 ) -> dict[str, int]:
     runner, hub = _this_child(settings)
+    began = time.monotonic()
     try:
         counts = runner.run(_run(hub, kind, stale_at, stopping))
     except Exception as error:
@@ -49,7 +53,9 @@ def run_pass(
         log.warning("pass_interrupted", kind=kind, error=str(error))
         return {"interrupted": 1}
     finally:
-        gc.collect()  # Its cancelled calls leave cycles that are too few to trigger this, but large.
+        # Cancelled calls leave cycles that are large, and too few to set the collector off.
+        if time.monotonic() - began > _EMPTY_PASS_SECONDS:
+            gc.collect()
     for outcome, n in counts.items():
         PASS_ITEMS.labels(kind, outcome).inc(n)
     if counts.keys() - {"skipped"}:

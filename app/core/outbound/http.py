@@ -125,7 +125,7 @@ class Http:
     def __init__(self, timeout: timedelta) -> None:
         allow_many_connections()
         self._timeout, self._has_proxy = timeout, bool(getproxies())
-        self._address = lru_cache(maxsize=8192)(_Address)
+        self._address = lru_cache(maxsize=2048)(_Address)
         self._clients: dict[tuple[bool, bool], Client] = {}
         self._client(self._has_proxy, pooled=True)  # So that a fault shows at the start.
 
