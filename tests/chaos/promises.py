@@ -178,11 +178,16 @@ def deletes_are_capped(h):
             yield vm.subject, unless(deletes <= 5, f"it got {deletes} deletes") or stuck
 
 
-@check("P6", "recycled VMs that still exist are shown as leaked")
+@check("P6", "recycled VMs that still exist are shown as leaked, or once denied as orphans")
 def leaks_are_visible(h):
+    """With no unique ids, a machine that was lacking after its delete may be a new one."""
+    emptied = [listing.at for listing in h.all("list") if listing.mood == "lies"]
     for vm in h.all("vm"):
         if vm.state == "recycled" and vm.method != "external" and h.first(vm.subject, "machine"):
-            yield vm.subject, unless(vm.leaked, "it is still at the provider, and not leaked")
+            denied = [call.at for call in h.of(vm.subject, "look", "delete") if call.denied]
+            was_lacking = any(at > vm.claimed_at for at in (*denied, *emptied))
+            shown = vm.leaked or (was_lacking and h.first(vm.subject, "stray"))
+            yield vm.subject, unless(shown, "it is still at the provider, and not leaked")
 
 
 @check("P7", "VMs that were live when Redis lost its data were recycled")
