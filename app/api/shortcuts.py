@@ -56,6 +56,7 @@ class Shortcut:
         assert {*provided.values()} <= {hub_of, self._guard}
         self._caller = next((name for name, call in provided.items() if call is not hub_of), None)
         self._headers = {each.name: each.alias for each in route.dependant.header_params}
+        self._body = next((each.name for each in route.dependant.body_params), None)
         takes = inspect.signature(route.endpoint).parameters
         self._takes = frozenset(takes)
         from_caller: dict[str, Any] = {
@@ -108,8 +109,8 @@ class Shortcut:
             given = given | asked
         for name, header in self._headers.items():
             given = given | {name: request.headers.get(header)}
-        if request.content and "body" in self._takes:
-            given = given | {"body": parse_json(request.content)}
+        if request.content and self._body:
+            given = given | {self._body: parse_json(request.content)}
         arguments: dict[str, Any] = vars(self._validator.validate_python(given))
         if "request" in self._takes:
             arguments["request"] = request

@@ -7,6 +7,7 @@ batches grow with the load by themselves. Nobody is answered before that stateme
 import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Hashable, Sequence
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from time import monotonic
 from typing import Any, Generic, TypeVar
@@ -65,7 +66,7 @@ class Together(Generic[Context, Item, Outcome]):
     def _join(self, context: Context, request: _Request[Item, Outcome]) -> None:
         if context not in self._lines:
             self._lines[context] = deque()
-            self._spawn(self._serve(context))
+            asyncio.get_running_loop().call_soon(self._send_next, context)
         self._lines[context].append(request)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
@@ -73,20 +74,28 @@ class Together(Generic[Context, Item, Outcome]):
         task.add_done_callback(self._tasks.discard)
         return task
 
-    async def _serve(self, context: Context) -> None:
-        try:
-            while batch := _take(self._lines[context]):
-                work = self._spawn(self._try(context, batch))
-                await asyncio.wait([work], timeout=_SLOW_SECONDS)
-                if not work.done():
-                    _cancel_if_all_leave(work, batch)
-        finally:
+    def _send_next(self, context: Context) -> None:
+        """It is called again as this batch's statement ends, before anyone is answered."""
+        if not (batch := _take(self._lines[context])):
             del self._lines[context]
+            return
 
-    async def _try(self, context: Context, batch: list[_Request[Item, Outcome]]) -> None:
+        def is_slow() -> None:
+            turn.close()
+            _cancel_if_all_leave(work, batch)
+
+        turn = ExitStack()
+        turn.callback(self._send_next, context)
+        turn.callback(asyncio.get_running_loop().call_later(_SLOW_SECONDS, is_slow).cancel)
+        work = self._spawn(self._try(context, batch, turn))
+
+    async def _try(
+        self, context: Context, batch: list[_Request[Item, Outcome]], turn: ExitStack | None = None
+    ) -> None:
         outcomes: Sequence[Outcome | Exception]
         try:
-            outcomes = await self._run(context, [request.item for request in batch])
+            with turn or nullcontext():
+                outcomes = await self._run(context, [request.item for request in batch])
         except Exception as error:
             if not is_outage(error) and (half := len(batch) // 2):
                 self._spawn(self._try(context, batch[:half]))

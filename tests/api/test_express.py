@@ -48,6 +48,29 @@ async def test_both_ways_answer_alike(fleet, api, monkeypatch, token):
         assert one == other
 
 
+async def test_every_shortcut_serves_a_usual_request(fleet, api, monkeypatch):
+    await fleet.add_vm()
+    one, other = await fleet.submit(), await fleet.submit()
+    bodies = {
+        "/v1/tasks": {"prompt": "p", "target": "pool"},
+        **{f"/v1/tasks/{one}/{call}": {} for call in ("heartbeat", "complete", "stopped")},
+        f"/v1/tasks/{other}/output": {"offset": 0, "text": "t"},
+        f"/v1/tasks/{other}/reports": {"reports": []},
+        f"/v1/tasks/{other}/fail": {"reason": "r"},
+        **{f"/v1/vms/vm-1/{call}": {} for call in ("activity", "keep-awake")},
+        "/v1/vms/vm-1/report": {"status": "idle"},
+    }
+    reads = f"/v1/tasks/{one}?wait=1s", f"/v1/tasks/{one}/output", "/v1/vms/vm-1/gate"
+    assert len(bodies) + len(reads) == len(_api().state.shortcuts)
+    monkeypatch.setattr(_api(), "middleware_stack", lambda *_: 1 / 0)
+
+    for path, body in bodies.items():
+        (await api.post(path, body)).ok()
+    for path in reads:
+        (await api.get(path)).ok()
+    monkeypatch.undo()
+
+
 async def test_a_body_that_comes_slowly_is_still_taken_whole(fleet, api):
     body = b'{"prompt": "slow", "target": "pool"}'
     reader, writer = await asyncio.open_connection("127.0.0.1", api.url.rpartition(":")[2])
