@@ -1,7 +1,5 @@
 """A proxy of the tests' own, named in the environment."""
 
-from app.core.outbound import http
-
 
 def use_proxy(monkeypatch, url, no_proxy, knows_loopback):
     """Unless it `knows_loopback`, the tests' own servers pass for hosts elsewhere."""
@@ -12,7 +10,7 @@ def use_proxy(monkeypatch, url, no_proxy, knows_loopback):
     if not knows_loopback:
         monkeypatch.setattr("app.core.outbound.proxies._LOOPBACK", "localhost")
         monkeypatch.setattr("app.core.outbound.proxies.is_loopback", lambda _: False)
-        monkeypatch.setattr(http, "_parsed", lambda url: (http.Url(url), False))
+        monkeypatch.setattr("app.core.outbound.http.is_loopback", lambda _: False)
 
 
 CASES = (
