@@ -4,7 +4,7 @@ import asyncio
 import resource
 import tempfile
 from collections.abc import AsyncIterator, Mapping
-from contextlib import ExitStack, asynccontextmanager, suppress
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from email.utils import parsedate_to_datetime
@@ -18,6 +18,7 @@ from pyreqwest.exceptions import BuilderError, DetailedPyreqwestError
 from pyreqwest.http import Url
 from pyreqwest.response import Response
 
+from app.core.concurrency.turns import limited_turn
 from app.core.errors import Invalid, Refusal
 from app.core.text import parse_json, storable
 from app.guest.hub import is_loopback
@@ -28,12 +29,13 @@ BUSY = (429, 503)
 
 _OPEN_FILES = 20_000
 _SHORTEST_WAIT, _LONGEST_WAIT = 0.25, 3600
+_IDLE_CONNECTIONS, _IDLE_SECONDS = 256, 4  # Under the 5 s at which many servers hang up.
 
 # The client's buffer grows to half a megabyte as it reads a large answer, and its connection keeps
 # that. So such answers wait their turn unread, and their server gets new connections for a while.
 _LARGE_BYTES = 64 * 1024
 _DOWNLOADS_AT_ONCE, _TURN_SECONDS = 16, 0.25
-_IDLE_CONNECTIONS, _IDLE_SECONDS = 128, 4  # Under the 5 s at which many servers hang up.
+_IDLE_IF_ANSWERS_MAY_BE_LARGE = 128
 
 
 class HttpError(Exception):
@@ -98,8 +100,11 @@ def allow_many_connections() -> None:
 class _Address:
     def __init__(self, url: str) -> None:
         self.url = Url(url)
-        self.on_loopback = is_loopback(self.url.host_str or "")
         self.large_until = 0.0
+
+    @cached_property
+    def on_loopback(self) -> bool:
+        return is_loopback(self.url.host_str or "")
 
     @cached_property
     def _downloads(self) -> asyncio.Semaphore:
@@ -109,9 +114,7 @@ class _Address:
     async def turn_to_download(self) -> AsyncIterator[None]:
         """One that is slow to come goes on without its turn, so that it holds up no other."""
         await self._downloads.acquire()
-        with ExitStack() as turn:
-            turn.callback(self._downloads.release)
-            turn.callback(asyncio.get_running_loop().call_later(_TURN_SECONDS, turn.close).cancel)
+        with limited_turn(_TURN_SECONDS, self._downloads.release):
             yield
 
     def note_size(self, size: int) -> None:
@@ -126,8 +129,9 @@ class Http:
         allow_many_connections()
         self._timeout, self._has_proxy = timeout, bool(getproxies())
         self._address = lru_cache(maxsize=2048)(_Address)
-        self._clients: dict[tuple[bool, bool], Client] = {}
-        self._client(self._has_proxy, pooled=True)  # So that a fault shows at the start.
+        self._clients: dict[tuple[bool, int], Client] = {}
+        for proxied in {False, self._has_proxy}:  # So that a fault shows at the start.
+            self._client(proxied, _IDLE_CONNECTIONS)
 
     async def request(
         self,
@@ -143,7 +147,8 @@ class Http:
         address = self._address(url)
         # The library reads the proxy variables, `no_proxy` too, but does not spare loopback.
         proxied = self._has_proxy and not address.on_loopback
-        client = self._client(proxied, pooled=address.large_until < monotonic())
+        idle = _IDLE_IF_ANSWERS_MAY_BE_LARGE if in_memory else _IDLE_CONNECTIONS
+        client = self._client(proxied, idle if address.large_until < monotonic() else 0)
         try:
             request = client.request(method, address.url).headers(headers or {})
             if body or method == "POST":  # As text: the client takes the GIL to release bytes.
@@ -163,20 +168,20 @@ class Http:
         for client in self._clients.values():
             await client.close()
 
-    def _client(self, proxied: bool, *, pooled: bool) -> Client:
-        if (proxied, pooled) not in self._clients:
-            self._clients[proxied, pooled] = _new_client(self._timeout, proxied, pooled)
-        return self._clients[proxied, pooled]
+    def _client(self, proxied: bool, idle: int) -> Client:
+        if (proxied, idle) not in self._clients:
+            self._clients[proxied, idle] = _new_client(self._timeout, proxied, idle)
+        return self._clients[proxied, idle]
 
 
-def _new_client(timeout: timedelta, proxied: bool, pooled: bool) -> Client:
+def _new_client(timeout: timedelta, proxied: bool, idle: int) -> Client:
     builder = (
         ClientBuilder()
         .timeout(timeout)
         .follow_redirects(False)
         .http1_lower_case_headers()
         .pool_idle_timeout(timedelta(seconds=_IDLE_SECONDS))
-        .pool_max_idle_per_host(_IDLE_CONNECTIONS if pooled else 0)
+        .pool_max_idle_per_host(idle)
         .user_agent("ebbtide")
         .default_headers({"content-type": "application/json"})
     )
