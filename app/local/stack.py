@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -30,10 +31,15 @@ class Stack:
     data_dir: Path
     ports: dict[str, int]
     children: dict[str, Child]
+    environment: Mapping[str, str]
     _next_restart: dict[str, float] = field(default_factory=dict)
 
     def url(self, name: str) -> str:
         return f"http://{HOST}:{self.ports[name]}"
+
+    def login_code(self) -> str:
+        command = [*PYTHON, "-m", "app.local.login_code"]
+        return subprocess.check_output(command, env=self.environment, text=True).strip()
 
     def tend(self, say: Callable[[str], object]) -> None:
         """Restarts whatever has died, pausing between tries, and keeps the logs bounded."""
@@ -77,10 +83,9 @@ def running_stack(
         ports["worker"] = settings.metrics_port
         require_free(settings.metrics_port, "stop what is using it, or change metrics_port")
         added = {f"EBBTIDE_{k.upper()}": v for k, v in generated.items() if k not in chosen}
-        added["TMPDIR"] = str(
-            data.emptied("ebbtide-tmp")
-        )  # A killed child cannot tidy up after itself.
-        command = partial(_command, data, {**environment, **added})
+        # A killed child cannot tidy up after itself.
+        environment = {**environment, **added, "TMPDIR": str(data.emptied("ebbtide-tmp"))}
+        command = partial(_command, data, environment)
 
         for server in servers.values():
             progress(f"Starting {server.name}")
@@ -111,7 +116,7 @@ def running_stack(
             if service.name in ports:
                 service.wait_until(partial(is_listening, ports[service.name]))
         children = {child.name: child for child in (*servers.values(), *services)}
-        yield Stack(settings, data.path, ports, children)
+        yield Stack(settings, data.path, ports, children, environment)
 
 
 def stop_all(children: list[Child]) -> None:

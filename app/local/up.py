@@ -1,6 +1,5 @@
 """`ebbtide up`: runs the stack until it is interrupted, and tells other terminals where it is."""
 
-import asyncio
 import json
 import os
 import shlex
@@ -12,11 +11,9 @@ from pathlib import Path
 
 from rich.console import Console
 
-from app.access import logins
 from app.config.saved import saved_settings_path
 from app.config.settings import Settings, configured
 from app.core.errors import Invalid
-from app.hub import open_hub
 from app.local.child import write_private
 from app.local.data_dir import default_data_dir
 from app.local.stack import Stack, interrupt_on_signals, running_stack
@@ -58,9 +55,8 @@ def supervise(stack: Stack) -> None:
 
 
 def show_addresses(stack: Stack, token: str) -> None:
-    code = asyncio.run(_login_code(stack.settings))
     rows = {
-        "Dashboard": f"{stack.url('api')}/login?code={code}  (logs in once)",
+        "Dashboard": f"{stack.url('api')}/login?code={stack.login_code()}  (logs in once)",
         "API": f"{stack.url('api')}/openapi.json",
         "Flower": f"{stack.url('flower')}  (user admin, the token as password)",
         "Metrics": f"{stack.url('api')}/metrics and {stack.url('worker')}/metrics",
@@ -70,11 +66,6 @@ def show_addresses(stack: Stack, token: str) -> None:
     }
     for name, value in rows.items():
         console.print(f"  {name:<11}{value}")
-
-
-async def _login_code(settings: Settings) -> str:
-    async with open_hub(settings) as hub:
-        return await logins.issue(hub, "link", "admin")
 
 
 def save_settings(settings: Settings, path: Path) -> None:
