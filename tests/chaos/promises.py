@@ -23,6 +23,7 @@ from tests.chaos.vm_load import RECYCLE_AFTER, SLEEP_AFTER
 
 RECOVERY_SECONDS = 10
 REDIS_DELAY_SECONDS = 15  # Recovery, and then one tick of the sweep.
+LOST_LISTINGS = 3  # In a row: each was answered, but its worker died or was cut off.
 SPOOL_SECONDS = 2  # What an edge may take to read a line from its command's pipe.
 
 _TERMINAL = ("succeeded", "failed", "cancelled", "expired")
@@ -181,13 +182,21 @@ def deletes_are_capped(h):
 @check("P6", "recycled VMs that still exist are shown as leaked, or once denied as orphans")
 def leaks_are_visible(h):
     """With no unique ids, a machine that was lacking after its delete may be a new one."""
-    emptied = [listing.at for listing in h.all("list") if listing.mood == "lies"]
     for vm in h.all("vm"):
         if vm.state == "recycled" and vm.method != "external" and h.first(vm.subject, "machine"):
-            denied = [call.at for call in h.of(vm.subject, "look", "delete") if call.denied]
-            was_lacking = any(at > vm.claimed_at for at in (*denied, *emptied))
-            shown = vm.leaked or (was_lacking and h.first(vm.subject, "stray"))
+            shown = vm.leaked or (h.first(vm.subject, "stray") and _seemed_gone(h, vm))
             yield vm.subject, unless(shown, "it is still at the provider, and not leaked")
+
+
+def _seemed_gone(h, vm):
+    """Whether the provider denied it before the hub must have seen it listed after its recycle."""
+    calls = [call for call in h.of(vm.subject, "look", "delete") if call.at > vm.claimed_at]
+    ended_at = max((call.at for call in calls), default=vm.claimed_at)
+    true = [listing.at for listing in h.all("list") if listing.at > ended_at and not listing.mood]
+    seen_by = min(true[LOST_LISTINGS:], default=math.inf)
+    return any(call.denied for call in calls) or any(
+        listing.mood == "lies" and vm.claimed_at < listing.at < seen_by for listing in h.all("list")
+    )
 
 
 @check("P7", "VMs that were live when Redis lost its data were recycled")
