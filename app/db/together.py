@@ -13,7 +13,6 @@ from time import monotonic
 from typing import Any, Generic, TypeVar
 
 from app.core.concurrency.capacity import LONGEST_WAIT_SECONDS, Overloaded
-from app.core.concurrency.turns import limited_turn
 from app.core.errors import TimedOut
 from app.db.database import is_outage
 
@@ -80,11 +79,14 @@ class Together(Generic[Context, Item, Outcome]):
         if not (batch := _take(self._lines[context])):
             del self._lines[context]
             return
-        turn = limited_turn(
-            _SLOW_SECONDS,
-            pass_on=lambda: self._send_next(context),
-            if_slow=lambda: _cancel_if_all_leave(work, batch),
-        )
+
+        def is_slow() -> None:
+            turn.close()
+            _cancel_if_all_leave(work, batch)
+
+        turn = ExitStack()
+        turn.callback(self._send_next, context)
+        turn.callback(asyncio.get_running_loop().call_later(_SLOW_SECONDS, is_slow).cancel)
         work = self._spawn(self._try(context, batch, turn))
 
     async def _try(

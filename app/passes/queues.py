@@ -78,13 +78,13 @@ class Load:
         """Splits the free width evenly, the least busy lanes first.
 
         A lane takes at most half of what is free, and a lane with nothing in flight always gets a
-        place, up to twice the width. So calls that hang cannot shut the others out.
+        place, up to a quarter over the width. So calls that hang cannot shut the others out.
         """
         lanes = sorted(due, key=lambda lane: (self._lanes[lane], random.random()))
         free = self._width - self.total
         each = max(0, free) // max(2, len(lanes))
         room = {}
-        for lane in lanes[: max(0, free + self._width)]:
+        for lane in lanes[: max(0, free + self._width // 4)]:
             busy = self._lanes[lane]
             if (size := max(min(each, self._lane_width - busy), not busy)) > 0:
                 room[lane] = int(size)

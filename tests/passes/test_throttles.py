@@ -29,7 +29,7 @@ async def test_a_backlog_waits_out_retry_after_as_one(fleet, hub, executor):
     await fleet.run(Pass.DELIVER)
     first = len(executor.received)
     await after(fleet, "30s")
-    assert len(executor.received) == first <= 1024
+    assert len(executor.received) == first <= 512
     assert await hub.db.value("SELECT sum(attempts) FROM ebbtide.outbox") == first
 
     await after(fleet, "31s")

@@ -43,7 +43,7 @@ def growing_less_than(cap, pids):
 @pytest.fixture
 async def site(own, deploy, request, record_property):
     """An API, and whatever else the test starts. All are held to the cap at the end."""
-    site = await deploy(own.database_url, own.redis_url, ["api"])
+    site = await deploy(own.database_url, own.redis_url, ["api"], **getattr(request, "param", {}))
     yield site
     for role, process in site.processes.items():
         family = {process.popen.pid, *descendants(process.popen.pid)}
@@ -136,26 +136,37 @@ async def test_the_largest_import_fits(site):
     assert (await site.api.post("/v1/import?dry_run=true", body)).ok()["created"] == 200_000
 
 
+@pytest.mark.parametrize("site", [{"delivery_passes": 1, "remote_timeout": "1m"}], indirect=True)
+@pytest.mark.parametrize(("targets", "at_once"), [(1, 512), (900, 800)])
 @pytest.mark.parametrize("chunked", [False, True])
-async def test_600_answers_with_a_large_result_are_each_settled_once(site, executor, chunked):
-    result = web.Response(body=b'{"state": "succeeded", "result": "%b"}' % (b"x" * 10**6))
-    if chunked:
-        result.enable_chunked_encoding()
+async def test_a_full_pass_of_large_answers_is_settled_once(
+    site, executor, targets, at_once, chunked
+):
+    """Every call that one child can have open is answered with a megabyte, at one moment."""
     all_have_come = asyncio.Event()
 
     async def all_at_once(_):
-        if len(executor.received) == 600:
+        if len(executor.received) == at_once:
             all_have_come.set()
         await all_have_come.wait()
-        return result
+        answer = web.Response(body=result)
+        if chunked:
+            answer.enable_chunked_encoding()
+        return answer
 
+    result = b'{"state": "succeeded", "result": "%b"}' % (b"x" * 10**6)
     executor.answer = all_at_once
-    await site.fleet.post("tasks/batch", tasks=[TASK] * 600)
+    specs = {
+        f"t{n}": {"url": f"{executor.url}?{n}", "secret": executor.secret} for n in range(targets)
+    }
+    await site.fleet.post("apply", targets=specs)
+    tasks = [TASK | {"target": f"t{n % targets}"} for n in range(at_once + 100)]
+    await site.fleet.post("tasks/batch", tasks=tasks)
 
     await site.start("worker", "beat")
 
-    await counts(site, "state = 'succeeded'", 600)
-    assert len(executor.received) == 600
+    await counts(site, "state = 'succeeded'", len(tasks))
+    assert len(executor.received) == len(tasks)
     assert max(map(mib, await sql(site.database_url, BACKENDS))) < CAP
 
 

@@ -3,8 +3,8 @@
 import asyncio
 import resource
 import tempfile
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from email.utils import parsedate_to_datetime
@@ -18,7 +18,6 @@ from pyreqwest.exceptions import BuilderError, DetailedPyreqwestError
 from pyreqwest.http import Url
 from pyreqwest.response import Response
 
-from app.core.concurrency.turns import limited_turn
 from app.core.errors import Invalid, Refusal
 from app.core.text import parse_json, storable
 from app.guest.hub import is_loopback
@@ -31,10 +30,11 @@ _OPEN_FILES = 20_000
 _SHORTEST_WAIT, _LONGEST_WAIT = 0.25, 3600
 _IDLE_CONNECTIONS, _IDLE_SECONDS = 256, 4  # Under the 5 s at which many servers hang up.
 
-# The client's buffer grows to half a megabyte as it reads a large answer, and its connection keeps
-# that. So such answers wait their turn unread, and their server gets new connections for a while.
-_LARGE_BYTES = 64 * 1024
-_DOWNLOADS_AT_ONCE, _TURN_SECONDS = 16, 0.25
+# The client's buffer grows to half a megabyte as it reads a large answer quickly, and its
+# connection keeps that. So such answers wait their turn unread, and connections are kept only for
+# a URL whose recent answers were all small.
+_LARGE_BYTES, _SLOW_SECONDS = 64 * 1024, 0.25
+_DOWNLOADS_AT_ONCE, _DOWNLOADS_FROM_ONE_URL = 48, 12
 _IDLE_IF_ANSWERS_MAY_BE_LARGE = 128
 
 
@@ -100,26 +100,25 @@ def allow_many_connections() -> None:
 class _Address:
     def __init__(self, url: str) -> None:
         self.url = Url(url)
-        self.large_until = 0.0
+        self._large_until = self._brief_until = 0.0
 
     @cached_property
     def on_loopback(self) -> bool:
         return is_loopback(self.url.host_str or "")
 
     @cached_property
-    def _downloads(self) -> asyncio.Semaphore:
-        return asyncio.Semaphore(_DOWNLOADS_AT_ONCE)
+    def downloads(self) -> asyncio.Semaphore:
+        return asyncio.Semaphore(_DOWNLOADS_FROM_ONE_URL)
 
-    @asynccontextmanager
-    async def turn_to_download(self) -> AsyncIterator[None]:
-        """One that is slow to come goes on without its turn, so that it holds up no other."""
-        await self._downloads.acquire()
-        with limited_turn(_TURN_SECONDS, self._downloads.release):
-            yield
+    @property
+    def answers_briefly(self) -> bool:
+        return self._large_until < monotonic() < self._brief_until
 
     def note_size(self, size: int) -> None:
         if size > _LARGE_BYTES:
-            self.large_until = monotonic() + _IDLE_SECONDS
+            self._large_until = monotonic() + _IDLE_SECONDS
+        else:
+            self._brief_until = monotonic() + _IDLE_SECONDS
 
 
 class Http:
@@ -129,6 +128,7 @@ class Http:
         allow_many_connections()
         self._timeout, self._has_proxy = timeout, bool(getproxies())
         self._address = lru_cache(maxsize=2048)(_Address)
+        self._downloads = asyncio.Semaphore(_DOWNLOADS_AT_ONCE)
         self._clients: dict[tuple[bool, int], Client] = {}
         for proxied in {False, self._has_proxy}:  # So that a fault shows at the start.
             self._client(proxied, _IDLE_CONNECTIONS)
@@ -147,8 +147,10 @@ class Http:
         address = self._address(url)
         # The library reads the proxy variables, `no_proxy` too, but does not spare loopback.
         proxied = self._has_proxy and not address.on_loopback
-        idle = _IDLE_IF_ANSWERS_MAY_BE_LARGE if in_memory else _IDLE_CONNECTIONS
-        client = self._client(proxied, idle if address.large_until < monotonic() else 0)
+        idle = _IDLE_CONNECTIONS
+        if in_memory:
+            idle = _IDLE_IF_ANSWERS_MAY_BE_LARGE if address.answers_briefly else 0
+        client = self._client(proxied, idle)
         try:
             request = client.request(method, address.url).headers(headers or {})
             if body or method == "POST":  # As text: the client takes the GIL to release bytes.
@@ -159,14 +161,40 @@ class Http:
                     with suppress(ValueError):  # It is not ASCII.
                         answer.retry_after = response.get_header("retry-after")
                 if response.get_header("content-length") != "0" and response.status != 204:
-                    await _read_body(response, answer, limit, in_memory or limit, address)
+                    await self._read_body(response, answer, limit, in_memory or limit, address)
         except DetailedPyreqwestError as error:
             raise _failure(error) from None
+        address.note_size(answer.size)
         return answer
 
     async def close(self) -> None:
         for client in self._clients.values():
             await client.close()
+
+    async def _read_body(
+        self, response: Response, answer: Answer, limit: int, in_memory: int, address: _Address
+    ) -> None:
+        """Only the start of an error's body is ever shown."""
+        reader, declared = response.body_reader, response.get_header("content-length") or ""
+        known_to_spill = answer.ok and declared.isdecimal() and int(declared) > in_memory
+        if not known_to_spill:
+            answer.body = bytes(await reader.read(in_memory + 1) or b"")
+            answer.size = len(answer.body)
+        if known_to_spill or (answer.ok and in_memory < answer.size <= limit):
+            answer.rest = tempfile.TemporaryFile()  # noqa: SIM115
+            with ExitStack() as turn:
+                for places in (address.downloads, self._downloads):
+                    await places.acquire()
+                    turn.callback(places.release)
+                # One that is slow to come keeps a small buffer, and so needs no turn.
+                slow = asyncio.get_running_loop().call_later(_SLOW_SECONDS, turn.close)
+                turn.callback(slow.cancel)
+                while answer.size <= limit and (chunk := await reader.read_chunk()):
+                    answer.size += answer.rest.write(chunk)
+                    if answer.size > _LARGE_BYTES:
+                        slow.cancel()
+        if answer.size > limit and answer.ok:
+            raise HttpError(f"the answer is over the limit of {limit / 2**20:g} MiB")
 
     def _client(self, proxied: bool, idle: int) -> Client:
         if (proxied, idle) not in self._clients:
@@ -192,25 +220,6 @@ def _new_client(timeout: timedelta, proxied: bool, idle: int) -> Client:
             f"cannot make an HTTP client ({_causes(error)[-1]}): install the system's CA "
             "certificates, or name a bundle in SSL_CERT_FILE"
         ) from None
-
-
-async def _read_body(
-    response: Response, answer: Answer, limit: int, in_memory: int, address: _Address
-) -> None:
-    """Only the start of an error's body is ever shown."""
-    reader, declared = response.body_reader, response.get_header("content-length") or ""
-    known_to_spill = answer.ok and declared.isdecimal() and int(declared) > in_memory
-    if not known_to_spill:
-        answer.body = bytes(await reader.read(in_memory + 1) or b"")
-        answer.size = len(answer.body)
-    if known_to_spill or (answer.ok and in_memory < answer.size <= limit):
-        answer.rest = tempfile.TemporaryFile()  # noqa: SIM115
-        async with address.turn_to_download():
-            while answer.size <= limit and (chunk := await reader.read_chunk()):
-                answer.size += answer.rest.write(chunk)
-        address.note_size(answer.size)
-    if answer.size > limit and answer.ok:
-        raise HttpError(f"the answer is over the limit of {limit / 2**20:g} MiB")
 
 
 def _causes(error: DetailedPyreqwestError) -> list[str]:

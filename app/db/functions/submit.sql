@@ -178,11 +178,11 @@ EXECUTE FUNCTION ebbtide.check_task();
 CREATE OR REPLACE FUNCTION ebbtide.lane(target text, vm text) RETURNS text LANGUAGE sql IMMUTABLE
 AS $$ SELECT coalesce('target:' || target, 'vm:' || vm) $$;
 
--- A delivery takes one place in its lane for each 8 KiB, which bounds a worker's memory.
+-- A delivery takes one place in its lane for each 32 KiB, which bounds a worker's memory.
 CREATE OR REPLACE FUNCTION ebbtide.weight(prompt text, model_params jsonb, metadata jsonb, agent_bytes int)
 RETURNS int LANGUAGE sql IMMUTABLE AS $$
     SELECT 1 + (octet_length(prompt) + octet_length(model_params::text)
-        + octet_length(metadata::text) + coalesce(agent_bytes, 0)) / 8192
+        + octet_length(metadata::text) + coalesce(agent_bytes, 0)) / 32768
 $$;
 
 -- Accepts all of a JSON array of tasks, or none. Returns them in the order given.
@@ -261,7 +261,7 @@ BEGIN
             order_key IS NULL AND not_before IS NULL AS ready,
             ebbtide.weight(prompt, model_params, metadata, CASE WHEN agent IS NOT NULL
                 THEN (SELECT bytes FROM ebbtide.agents WHERE name = agent) END)
-                + coalesce(length(secrets), 0) / 8192 AS weight
+                + coalesce(length(secrets), 0) / 32768 AS weight
     ), queued AS (
         INSERT INTO ebbtide.outbox (task, lane, weight, tenant, priority, due_at)
         SELECT stored.id, lane, weight, tenant, priority, CASE WHEN ready THEN ebbtide.ready() END

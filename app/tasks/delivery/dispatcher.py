@@ -54,8 +54,8 @@ SELECT ebbtide.signal(ARRAY(
 
 class Dispatcher(Work[Post, _Sent]):
     table = "outbox"
-    width = 2048
-    lane_width = 1024
+    width = 640  # Each large answer that waits to be read holds about 280 KB.
+    lane_width = 512
     gathers = 0.001
 
     def __init__(self, hub: Hub) -> None:
@@ -64,7 +64,7 @@ class Dispatcher(Work[Post, _Sent]):
 
     def weight(self, item: Post) -> int:
         """As in the outbox, but a task that shares a POST needs no connection of its own."""
-        return 1 + item.size // 8192 + len(item.items) // 4
+        return 1 + item.size // 32768 + len(item.items) // 4
 
     async def release(self) -> float | None:
         return await outbox.take_turns(self.hub.db, self.hub.settings.heartbeat_timeout)

@@ -147,8 +147,8 @@ def test_no_ca_certificates_is_said_in_words(monkeypatch, tmp_path):
         Http(timedelta(seconds=5))
 
 
-@pytest.mark.parametrize(("size", "connections"), [(5000, 1), (100_000, 3)])
-async def test_a_connection_that_read_a_large_answer_is_not_used_again(size, connections):
+@pytest.mark.parametrize(("size", "connections"), [(5000, 2), (100_000, 3)])
+async def test_connections_are_used_again_only_once_answers_have_proved_small(size, connections):
     used = set()
 
     async def respond(writer, n):

@@ -202,7 +202,7 @@ async def test_a_hung_target_with_a_backlog_does_not_hold_up_another(fleet, exec
 async def test_large_prompts_are_claimed_a_few_at_a_time(fleet, hub):
     await submit_many(fleet, 6, prompt="x" * 1_000_000)
 
-    assert len(await Dispatcher(hub).claim({"target:pool": 200})) == 2
+    assert len(await Dispatcher(hub).claim({"target:pool": 50})) == 2
 
 
 async def test_a_worker_whose_lease_was_taken_over_records_nothing(fleet, hub, executor, clock):
@@ -354,7 +354,7 @@ async def test_an_agents_size_and_many_lanes_count_towards_a_claims_bound(fleet,
         await fleet.put(f"targets/t{n}", url=executor.url, secret=executor.secret)
         await fleet.submit(target=f"t{n}", agent="wordy")
 
-    assert len(await Dispatcher(hub).claim({f"target:t{n}": 4 for n in range(8)})) == 2
+    assert len(await Dispatcher(hub).claim({f"target:t{n}": 1 for n in range(8)})) == 2
 
 
 async def test_an_unreadable_target_holds_up_only_its_own_tasks(fleet, hub, executor):
