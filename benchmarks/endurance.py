@@ -110,9 +110,9 @@ def soak(rig, rounds):
                 yield Figure(work, "PostgreSQL", "pages a task", [each], note)
                 yield Figure(work, "The API", "MiB", [memory(_family(hub.server))])
                 yield Figure(work, "The worker's parent", "MiB", [memory([worker])])
-                note = f"{len(children)} of them, {len(children_seen - children)} replaced so far"
-                yield Figure(work, "The worker's children", "MiB", [memory(children)], note)
                 sizes = sorted(memory([child]) for child in children)
+                note = f"{len(children)} of them, {len(children_seen - children)} replaced so far"
+                yield Figure(work, "The worker's children", "MiB", [sum(sizes)], note)
                 note = "each: " + ", ".join(f"{size:.0f}" for size in sizes)
                 yield Figure(work, "The largest child", "MiB", [sizes[-1]], note)
                 yield Figure(work, "Beat", "MiB", [memory(_family(hub.beat))])
